@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 import nearkin as nk
-from benchmarks.suites.approximate import recall_judge
 from benchmarks.suites.calls import in_calls, least_ef, report_calls, symphony
 from benchmarks.support import peers
 from benchmarks.support.data import load
 from benchmarks.support.harness import K, checked_search, race, report, report_speedup, seconds
 from benchmarks.support.peers import CORES
+from benchmarks.support.recall_curves import recall_judge
 
 _RECALL = 0.95
 _WINDOW = 2000

@@ -1,6 +1,5 @@
 """Approximate search: the recall reached, and speed at a recall against the other libraries."""
 
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,34 +10,10 @@ import nearkin as nk
 from benchmarks.support.data import Workload, load
 from benchmarks.support.harness import K, race, report, seconds, timed, traced
 from benchmarks.support.peers import CORES
+from benchmarks.support.recall_curves import Curve, Search, measure_curve, recall_judge, speed_at
 
 FIGURE = Path(__file__).parents[2] / "docs" / "recall.svg"
 SETS = ("embeddings", "fashion")
-
-Search = Callable[[], np.ndarray]  # Gives the ids for all the queries.
-Curve = list[tuple[float, float]]  # Recall, and queries a second.
-
-
-def recall_judge(workload: Workload, k: int = K) -> Callable[[np.ndarray], float]:
-    """Give a function from ids to recall, which credits ties and measures distances itself."""
-    edges = nk.Index(workload.rows, workload.metric).search(workload.queries, k)[0][:, -1]
-
-    def recall(ids: np.ndarray) -> float:
-        hits = 0
-        for query, own, edge in zip(workload.queries.astype(float), ids, edges, strict=True):
-            rows = workload.rows[np.unique(own[(own >= 0) & (own < len(workload.rows))])].astype(
-                float
-            )
-            if workload.metric == "cosine":
-                distances = 1 - rows @ query / np.linalg.norm(rows, axis=1) / np.linalg.norm(query)
-            elif workload.metric == "inner_product":
-                distances = -rows @ query
-            else:
-                distances = np.linalg.norm(rows - query, axis=1)
-            hits += np.count_nonzero(distances <= edge + 1e-9)
-        return hits / ids.size
-
-    return recall
 
 
 def _ours(workload: Workload, algorithm: str, recall: float) -> nk.Index:
@@ -84,20 +59,6 @@ def _faiss_lsh(workload: Workload, bits: int) -> dict[int, Search]:
     return {factor: partial(search, factor) for factor in (2, 4, 7, 12, 24)}
 
 
-def _curve(searches: Any, judge: Callable[[np.ndarray], float], n_rounds: int) -> Curve:
-    points = []
-    for search in searches:
-        runs = [timed(search) for _ in range(n_rounds)]
-        points.append((judge(runs[0][0]), len(runs[0][0]) / min(taken for _, taken in runs)))
-    return points
-
-
-def _speed_at(curve: Curve, recall: float) -> float:
-    """Interpolate; a curve that ends below the recall is credited with its last speed."""
-    recall_by_query, speeds = zip(*sorted(curve), strict=True)
-    return float(np.interp(recall, recall_by_query, speeds))
-
-
 def _draw(curves: dict[str, dict[str, Curve]]) -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
@@ -141,7 +102,7 @@ def _our_curve(
             f"  {algorithm}, asking {asked}:",
             ", ".join(f"{one:.3f} at k={k}" for k, one in reached.items()),
         )
-        (points[asked],) = _curve(
+        (points[asked],) = measure_curve(
             [lambda index=index: index.search(workload.queries, K)[1]], judges[K], 5
         )
     report(
@@ -151,7 +112,7 @@ def _our_curve(
 
 
 def _report_speed(work: str, point: tuple[float, float], theirs: Curve, at_least: float) -> None:
-    (recall, speed), their_speed = point, _speed_at(theirs, point[0])
+    (recall, speed), their_speed = point, speed_at(theirs, point[0])
     report(
         work,
         f"{speed:,.0f} and {their_speed:,.0f} a second at {recall:.3f}",
@@ -176,7 +137,7 @@ def recall() -> None:
         }
         for peer, build, target in ("SymphonyQG", _symphony, 1.5), ("hnswlib", _hnswlib, 3):
             searches, builds[peer] = timed(partial(build, workload))
-            own[peer] = _curve(searches.values(), judges[K], 3)
+            own[peer] = measure_curve(searches.values(), judges[K], 3)
             _report_speed(f"{name}, graph over {peer}", graph[0.95], own[peer], target)
         report(
             f"{name}, graph build over the faster peer's",
@@ -192,60 +153,12 @@ def recall() -> None:
             at_most=2.5,
         )
         by_bits = [
-            _curve(_faiss_lsh(workload, bits).values(), judges[K], 1) for bits in (256, 512, 1024)
+            measure_curve(_faiss_lsh(workload, bits).values(), judges[K], 1)
+            for bits in (256, 512, 1024)
         ]
-        own["faiss LSH"] = max(by_bits, key=lambda curve: _speed_at(curve, lsh[0.9][0]))
+        own["faiss LSH"] = max(by_bits, key=lambda curve: speed_at(curve, lsh[0.9][0]))
         _report_speed(f"{name}, lsh over faiss", lsh[0.9], own["faiss LSH"], 2)
     _draw(curves)
 
 
-def gaussian_mixture(n_rows: int, out: Any = None, n_parts: int = 256, rank: int = 48) -> Any:
-    """Draw distinct rows from low-rank Gaussians fitted to clusters of the embeddings."""
-    from sklearn.cluster import MiniBatchKMeans
-
-    source, rng = load("embeddings").rows, np.random.default_rng(0)
-    labels = MiniBatchKMeans(n_parts, random_state=0).fit_predict(source)
-    parts, rows = (
-        rng.choice(labels, n_rows),
-        np.empty((n_rows, source.shape[1]), np.float32) if out is None else out,
-    )
-    for part in np.unique(parts):
-        members, (places,) = source[labels == part], np.nonzero(parts == part)
-        variances, axes = np.linalg.eigh(np.cov(members, rowvar=False, bias=True))
-        leading = (axes[:, -rank:] * np.sqrt(np.maximum(variances[-rank:], 0))).T
-        noise = np.sqrt(max(variances[:-rank].mean(), 1e-6)) * rng.standard_normal(
-            (len(places), source.shape[1]), np.float32
-        )
-        rows[places] = (
-            members.mean(axis=0) + rng.standard_normal((len(places), rank)) @ leading + noise
-        )
-    return rows
-
-
-def million() -> None:
-    """How the graph's build time and memory grow, up to a million rows."""
-    rows, costs = gaussian_mixture(1_010_000), {}
-    nk.Index(rows[:20_000], "cosine", algorithm="graph", recall=0.95).search(rows[-5000:], K)
-    for size in 125_000, 250_000, 500_000, 1_000_000:
-        build = partial(nk.Index, rows[:size], "cosine", algorithm="graph", recall=0.95)
-        peak = traced(build)[1]
-        index, taken = timed(build)
-        first_call = timed(partial(index.search, rows[-10_000:-5000], K))[1]
-        speed = 5000 / timed(partial(index.search, rows[-5000:], K))[1]
-        costs[size] = taken / size, peak / size
-        print(
-            f"  {size:,} rows: {taken:.1f} s, {peak / 1e6:,.0f} MB, recall "
-            f"{index.measure_recall(rows[-5000:], K):.3f}, first call {first_call:.2f} s, "
-            f"then {speed:,.0f} a second",
-            flush=True,
-        )
-    for place, cost in enumerate(["time", "memory"]):
-        report(
-            f"build {cost} for a row, 1,000,000 over 125,000",
-            "",
-            costs[1_000_000][place] / costs[125_000][place],
-            at_most=1.5,
-        )
-
-
-SUITES = [recall, million]
+SUITES = [recall]

@@ -9,10 +9,11 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 import nearkin as nk
-from benchmarks.suites.approximate import SETS, recall_judge
+from benchmarks.suites.approximate import SETS
 from benchmarks.support.data import Workload, load
 from benchmarks.support.harness import K, check_answers, race, report
 from benchmarks.support.peers import CORES
+from benchmarks.support.recall_curves import recall_judge
 
 Search = Callable[[np.ndarray, int, int], np.ndarray]  # From queries, k and ef to ids.
 

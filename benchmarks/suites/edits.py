@@ -246,7 +246,8 @@ def exact_edits() -> None:
 
 def large_edits() -> None:
     """The longest edit at a million rows, approximate and exact, through a rebuild."""
-    data = load("sift")
+    data = load("dense sift")
+    data = data._replace(rows=data.rows[:1_000_000].copy())
     for name, arguments, n_steps in (
         ("recall 0.95", {"recall": RECALL}, 560_000),
         ("exact", {}, 300_000),

@@ -5,12 +5,11 @@ The public linkage sets are not shipped. Name a folder of them in NEARKIN_BENCH_
 """
 
 import logging
-import multiprocessing
 import os
 import resource
 import sys
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from itertools import combinations
 from pathlib import Path
 from typing import Any
@@ -23,7 +22,7 @@ from scipy.spatial.distance import cdist
 
 import nearkin as nk
 from benchmarks.support import linkage_sets
-from benchmarks.support.harness import report, report_ratio, timed
+from benchmarks.support.harness import in_new_process, report, report_ratio, timed
 from benchmarks.support.linkage_sets import Pairs, Task
 from benchmarks.support.peers import CORES
 from benchmarks.support.splink_peer import link_with_splink
@@ -153,8 +152,7 @@ def large_linkage() -> None:
     _linked(task.left[:1000], task.right[:1000])  # Compiles.
     results = []
     for link in _linked, link_with_splink:  # Each in a process of its own, for its peak memory.
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            results.append(pool.submit(_measured, link, task).result())
+        results.append(in_new_process(partial(_measured, link, task)))
     (seconds, peak, f1), theirs = results
     work = f"linking {len(task.left):,} records"
     report(f"{work}: seconds", f"splink {theirs[0]:.1f}", seconds, at_most=60)

@@ -14,17 +14,17 @@ from distributed import Client, LocalCluster, wait
 from scipy.optimize import nnls
 
 import nearkin as nk
-from benchmarks.suites.approximate import gaussian_mixture
-from benchmarks.support.data import CACHE, Workload, load
-from benchmarks.support.harness import K, check_answers, race, report, report_ratio, timed, traced
-
-
-def _anonymous_bytes() -> int:
-    """Give the memory of this process that no file backs, as Linux counts it."""
-    (line,) = (
-        one for one in Path("/proc/self/status").read_text().splitlines() if "RssAnon" in one
-    )
-    return 1024 * int(line.split()[1])
+from benchmarks.support.data import CACHE, Workload, gaussian_mixture, load
+from benchmarks.support.harness import (
+    K,
+    check_answers,
+    private_bytes,
+    race,
+    report,
+    report_ratio,
+    timed,
+    traced,
+)
 
 
 def _build_and_search(rows: np.ndarray, queries: np.ndarray) -> tuple[nk.Index, float, Any]:
@@ -40,14 +40,14 @@ def on_disk() -> None:
         path = Path(folder, "rows.npy")
         written = np.lib.format.open_memmap(path, "w+", np.float32, (5_000_000 + n_queries, 384))
         gaussian_mixture(len(written), written).flush()
-        mapped, before = np.load(path, mmap_mode="r"), _anonymous_bytes()
+        mapped, before = np.load(path, mmap_mode="r"), private_bytes()
         queries = np.array(mapped[-n_queries:])
         nk.Index(mapped[:10_000], "cosine", copy=False).search(queries, K)
         for size in 500_000, 5_000_000:
             (index, building, found), peak = traced(
                 partial(_build_and_search, mapped[:size], queries)
             )
-            peak = max(peak, _anonymous_bytes() - before)
+            peak = max(peak, private_bytes() - before)
             check_answers(Workload(mapped[:size], None, queries, None, "cosine"), found, 3)
             costs[size] = race({"search": partial(index.search, queries, K)})["search"] / (
                 n_queries * size

@@ -1,11 +1,14 @@
 """The benchmark data, built on first use and kept under ``~/.cache/nearkin-benchmarks``.
 
-Fashion-MNIST and WordNet come from Debian: ``apt-get install dataset-fashion-mnist wordnet-base``.
+Fashion-MNIST, WordNet and the pictures for SIFT come from Debian, and a missing package is named.
 """
 
 import gzip
 import random
+import re
 import sys
+from collections.abc import Iterator
+from itertools import chain, groupby, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,6 +16,11 @@ import joblib
 import numpy as np
 
 CACHE = Path.home() / ".cache" / "nearkin-benchmarks"
+
+_WALLPAPER_PACKAGES = (
+    *("mate-backgrounds", "lomiri-wallpapers-16.04", "lomiri-wallpapers-20.04"),
+    *("ukui-wallpapers", "plasma-workspace-wallpapers"),
+)
 
 
 class Workload(NamedTuple):
@@ -191,26 +199,50 @@ def _names() -> Workload:
     return _held_out(vectorizer.fit_transform(names), np.zeros(len(names)), 20_000, "cosine")
 
 
-def _sift() -> Workload:
-    """A million distinct SIFT descriptors, from a dense grid on the MATE desktop's photographs."""
+def _wallpapers() -> list[Path]:
+    """List the photographs and drawings of five desktops, each in the largest of its sizes."""
+    paths = []
+    for package in _WALLPAPER_PACKAGES:
+        listing = _system_file(f"/var/lib/dpkg/info/{package}.list", package).decode()
+        files = sorted(
+            Path(line) for line in listing.splitlines() if line.endswith((".jpg", ".png"))
+        )
+        files = [path for path in files if not path.is_symlink()]
+        # The sizes of one picture share a folder, but for those of the elephants.
+        for _, sizes in groupby(files, lambda path: re.split("/contents/|Elephants", str(path))[0]):
+            paths.append(max(sizes, key=lambda path: path.stat().st_size))
+    return paths
+
+
+def _dense_sift(path: Path) -> Iterator[np.ndarray]:
+    """Describe every fourth pixel of a picture, where its surroundings are not flat."""
     import cv2
 
-    folder = Path("/usr/share/backgrounds/mate/nature")
-    if not folder.exists():
-        sys.exit(f"{folder} is missing; install it with: apt-get install mate-backgrounds")
-    parts = []
-    for path in sorted(folder.glob("*.jpg")):
-        image = cv2.imread(str(path), cv2.IMREAD_GRAYSCALE)
-        ys, xs = (range(8, size - 8, 5) for size in image.shape)
-        points = [cv2.KeyPoint(x, y, 8 / 3, 0) for y in ys for x in xs]
-        parts.append(cv2.SIFT_create().compute(image, points)[1].astype(np.uint8))
-    rows = np.unique(np.vstack(parts).view("V128")).view(np.uint8).reshape(-1, 128)
-    rows = np.random.default_rng(0).permutation(rows)[:1_010_000]
-    return _held_out(rows, np.zeros(len(rows)), 10_000)
+    picture = cv2.imread(str(path), cv2.IMREAD_GRAYSCALE)
+    for y, x in product(*(range(0, size - 64, 1024) for size in picture.shape)):
+        tile = picture[y : y + 1024, x : x + 1024].copy()
+        mean, mean_square = (cv2.blur(np.float32(tile) ** power, (16, 16)) for power in (1, 2))
+        ys, xs = np.nonzero((mean_square - mean**2)[8:-8:4, 8:-8:4] > 9)
+        points = cv2.KeyPoint.convert(np.float32(np.c_[xs, ys] * 4 + 8), size=8 / 3)
+        for point in points:
+            point.angle = 0
+        if len(points):
+            yield cv2.SIFT_create().compute(tile, points)[1].astype(np.uint8)
+
+
+def _sift() -> Workload:
+    """Five million distinct SIFT descriptors, in random order."""
+    n_wanted, distinct = 5_010_000, {}
+    for block in chain.from_iterable(map(_dense_sift, _wallpapers())):
+        distinct |= dict.fromkeys(map(bytes, block))
+        if len(distinct) >= n_wanted:
+            break
+    rows = np.frombuffer(b"".join(distinct), np.uint8).reshape(-1, 128)[:n_wanted]
+    return _held_out(rows, np.zeros(n_wanted, np.int8), 10_000)
 
 
 _BUILDERS = {
-    "sift": _sift,
+    "dense sift": _sift,
     "names": _names,
     "fashion": _fashion,
     "tfidf": _tfidf,
@@ -226,18 +258,41 @@ _BUILDERS = {
 }
 
 
-def load(name: str) -> Workload:
-    """Give a workload, building it if it is not on disk."""
+def load(name: str, mmap: bool = False) -> Workload:
+    """Give a workload, building it if it is not on disk. Its arrays can be left on disk."""
     path = CACHE / f"{name}.joblib"
     if not path.exists():
         print(f"Building the {name} data, once.", file=sys.stderr)
         CACHE.mkdir(parents=True, exist_ok=True)
         joblib.dump(tuple(_BUILDERS[name]()), path.with_suffix(".partial"))
         path.with_suffix(".partial").replace(path)
-    return Workload(*joblib.load(path))
+    return Workload(*joblib.load(path, "r" if mmap else None))
 
 
 def all_flights() -> tuple[np.ndarray, np.ndarray]:
     """Give the rows of the flights and then their queries, with the delay of each."""
     rows, delays, queries, query_delays, _ = load("flights")
     return np.vstack([rows, queries]), np.append(delays, query_delays)
+
+
+def gaussian_mixture(n_rows: int, out: Any = None, n_parts: int = 256, rank: int = 48) -> Any:
+    """Draw distinct rows from low-rank Gaussians fitted to clusters of the embeddings."""
+    from sklearn.cluster import MiniBatchKMeans
+
+    source, rng = load("embeddings").rows, np.random.default_rng(0)
+    labels = MiniBatchKMeans(n_parts, random_state=0).fit_predict(source)
+    parts, rows = (
+        rng.choice(labels, n_rows),
+        np.empty((n_rows, source.shape[1]), np.float32) if out is None else out,
+    )
+    for part in np.unique(parts):
+        members, (places,) = source[labels == part], np.nonzero(parts == part)
+        variances, axes = np.linalg.eigh(np.cov(members, rowvar=False, bias=True))
+        leading = (axes[:, -rank:] * np.sqrt(np.maximum(variances[-rank:], 0))).T
+        noise = np.sqrt(max(variances[:-rank].mean(), 1e-6)) * rng.standard_normal(
+            (len(places), source.shape[1]), np.float32
+        )
+        rows[places] = (
+            members.mean(axis=0) + rng.standard_normal((len(places), rank)) @ leading + noise
+        )
+    return rows

@@ -1,10 +1,13 @@
 """Measuring time and memory, checking answers, and printing figures beside their targets."""
 
+import multiprocessing
 import os
 import time
 import tracemalloc
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -36,6 +39,20 @@ def traced(run: Callable[[], Result]) -> tuple[Result, int]:
         return run(), tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
+
+
+def private_bytes() -> int:
+    """Give the memory of this process that no file backs, as Linux counts it."""
+    (line,) = (
+        one for one in Path("/proc/self/status").read_text().splitlines() if "RssAnon" in one
+    )
+    return 1024 * int(line.split()[1])
+
+
+def in_new_process(run: Callable[[], Result]) -> Result:
+    """Give the result of a call in a fresh process, whose memory holds nothing else."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(run).result()
 
 
 def race(entrants: dict[str, Callable[[], Any]]) -> dict[str, float]:

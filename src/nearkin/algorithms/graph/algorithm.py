@@ -61,7 +61,7 @@ _MAX_COARSE_NPROBE = 6  # Lists that are too many to route flat are too many for
 _MAX_SPARE = 8  # The places in a beam beyond its ef.
 _EF_PER_EXPANSION = 16
 # With no edges, ef is the number of lists, each of which earns so many finalists.
-_FINALISTS_PER_LIST = {4: 0.25, 2: 1.0, 1: 3.0}  # By the bits of the codes.
+_FINALISTS_PER_LIST = {4: 0.25, 2: 0.5, 1: 2.0}  # By the bits of the codes.
 
 _MAX_VISITS_PER_EF = 1024  # A search that scores so many nodes for each of its beam's stops there.
 _ROWS_PER_EF = 200  # An exact search scans about so many rows in the time of one more ef.
