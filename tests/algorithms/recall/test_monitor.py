@@ -228,4 +228,4 @@ def test_a_single_query_does_a_bounded_share_of_the_checks(monkeypatch):
         work.append(0)
         index.search(query, 10)
     assert index._frozen._monitors.of(10).effort_factor > monitor.BASE_EFFORT_FACTOR
-    assert 1 <= max(work) <= 1 + 1  # The last is the query's own search.
+    assert 1 <= max(work) <= monitor._CHECKS + 1  # The last is the query's own search.

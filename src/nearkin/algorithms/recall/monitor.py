@@ -40,8 +40,10 @@ _FIRST_SPOT_CHECK = 768
 _SPOT_CHECK_PERIOD = 16_384
 _SPOT_CHECK_QUERIES = 16
 _LOOKBACK = 256  # An alarm comes late, so this many queries before it are answered again.
-# A small call does the work of one exact search for each of its queries. On few values it does
-# `_CHECKS_ON_FEW_VALUES`, which take some milliseconds, and cost far less each.
+# A small call makes so many exact searches for each of its queries. They take no longer than one,
+# since reading the rows is the cost.
+_CHECKS = 4
+# On few values it makes more, which take some milliseconds in all, and cost far less each.
 _FEW_VALUES, _CHECKS_ON_FEW_VALUES = 3 << 24, 32
 _MIN_UNLIMITED = 32  # A call of so many queries does all the checks that are due.
 _CAUTION = 2  # The factor is multiplied by this while a check of it is unfinished.
@@ -145,7 +147,7 @@ class RecallMonitor:
         `n_values`, which tells what a check costs.
         """
         n_queries = queries.shape[0]
-        n_checks = _CHECKS_ON_FEW_VALUES if n_values <= _FEW_VALUES else 1
+        n_checks = _CHECKS_ON_FEW_VALUES if n_values <= _FEW_VALUES else _CHECKS
         allowance = n_checks * n_queries if n_queries < _MIN_UNLIMITED else math.inf
         found: Any = None
         effort_factor = start = 0
