@@ -57,6 +57,7 @@ _MAX_UNFILTERED_QUERIES = 2
 _MIN_FILTERED_ROWS, _MAX_UNFILTERED_ROWS = 64, 192
 _MAX_UNFILTERED_WORK = 1 << 19  # A larger batch on so few rows is worth compiling the filter.
 _MAX_KEPT_VALUES = 1 << 21  # Steps keep their panels from one call to the next, up to this size.
+_MAX_PREPARED_VALUES = 1 << 24  # Beyond, `find` is quicker, as its threads can share the rows.
 
 _MAX_BLOCK = 512  # The most queries in a block. The `dense` benchmark bears on these three.
 _BLOCK_BYTES = 1 << 24
@@ -257,7 +258,9 @@ class FilteredScan(Algorithm):
             search_block, len(queries), request, self.min_block, max_block, self._params.n_jobs
         )
 
-    def steps(self, queries: Queries, collector: Collector) -> list[Step]:
+    def steps(self, queries: Queries, collector: Collector) -> list[Step] | None:
+        if self._rows.size > _MAX_PREPARED_VALUES:
+            return None
         keeps_panels = (
             self._n_panels * PANEL_ROWS * len(self._scaler.center) <= self._max_kept_values
         )
