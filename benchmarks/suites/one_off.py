@@ -9,9 +9,8 @@ import numpy as np
 from sklearn import neighbors
 
 import nearkin as nk
-from benchmarks.suites.approximate import gaussian_mixture
 from benchmarks.support import peers
-from benchmarks.support.data import Workload, load
+from benchmarks.support.data import Workload, gaussian_mixture, load
 from benchmarks.support.harness import K, check_answers, report_speedup
 from benchmarks.support.peers import CORES, Peers
 
