@@ -27,6 +27,7 @@ SMALL_CALLS = 1, 3, 40
 LARGE_CALL = MAX_BRUTE_ROWS + 256  # Added at once, so many rows get a structure of their own.
 _PARALLEL_CALL = 256  # The fast path spreads this over threads.
 _MAX_CALL_WORK = 1 << 34  # Queries times stored values. A large index gets smaller calls.
+_MAX_PAIRS = 1 << 24  # Of a query and a row, in a search by radius.
 _SIMILAR_ROWS = 10_000  # Enough for every part of a structure, such as a projection.
 _AUTO_CHOICES = "brute", "kd_tree", "va_file"
 
@@ -99,9 +100,14 @@ def in_each_form(rows: Any) -> Iterator[Any]:
             yield sparse.csr_array((converted.data, *wide), converted.shape)
 
 
+def _for_radius(index: Index, queries: Any) -> Any:
+    """Keep so few queries that the result fits in memory, even if all the rows tie."""
+    return queries[: max(1, _MAX_PAIRS // len(index))]
+
+
 def _search(index: Index, queries: Any, radius: float, k: int, allow: Any = None) -> None:
-    index.search(queries, k, allow, ragged=k > len(index))
-    index.within(queries, radius, allow)
+    index.search(queries, k, allow)
+    index.within(_for_radius(index, queries), radius, allow)
 
 
 def _search_in_every_way(index: Index, rows: Any) -> None:
@@ -115,11 +121,11 @@ def _search_in_every_way(index: Index, rows: Any) -> None:
     for size in SMALL_CALLS:
         for other_k in 1, MAX_SORTED_LIST // 2, 4 * MAX_SORTED_LIST:
             distances, _ = index.search(rows[:size], min(other_k, len(index)))
-            index.within(rows[:size], distances[:, -1])
+            index.within(_for_radius(index, rows[:size]), _for_radius(index, distances[:, -1]))
 
 
 def _filter_in_every_way(index: Index, rows: Any, n_ids: int) -> None:
-    ids, queries = index.ids, rows[: SMALL_CALLS[-1]]
+    ids, queries = index.ids, _for_radius(index, rows[: SMALL_CALLS[-1]])
     radius = float(index.search(rows[:1], min(10, len(ids)))[0].max())
     for step in 2, 8, 50, len(ids):
         allowed = ids[::step]

@@ -165,10 +165,14 @@ def _use_estimator(model: Any, index: FrozenIndex | None, with_edits: bool) -> N
     if not with_edits or (index is not None and index.is_precomputed):
         return
     y = _many(training_data_of(model).y) if isinstance(model, KeepsRows) else None
-    # The last edit adds many identical rows, which are stored once.
-    for positions in everything[:1], everything, everything % 3:
+    try:
+        model.partial_fit(unusual, y)
+    except ValueError:  # Such as for a series with a gap. A failed edit changes nothing.
+        model.partial_fit(rows, y)
+    # The second edit adds many identical rows, which are stored once.
+    for positions in everything[:1], everything % 3:
         for _ in range(REPEATS if len(positions) == 1 else 1):
-            model.partial_fit(take_rows(unusual, positions), take_rows(y, positions))
+            model.partial_fit(take_rows(rows, positions), take_rows(y, positions))
         model.forget(model.ids_[-1:])
         _answer(_calls(model)[:1], few_unusual)
 
