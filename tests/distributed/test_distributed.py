@@ -13,7 +13,6 @@ import numpy as np
 import oracle
 import pandas as pd
 import pytest
-from distributed import Client, LocalCluster
 from sample_tables import customers
 from samples import rows_and_queries
 from sklearn.base import is_classifier, is_regressor
@@ -37,17 +36,6 @@ SAMPLE_WEIGHT = RNG.choice([0, 0.5, 1, 2], 2600)
 
 def cut(values):
     return da.from_array(values, (CHUNKS, *values.shape[1:]))
-
-
-@pytest.fixture(scope="module")
-def client():
-    with (
-        LocalCluster(
-            n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None
-        ) as cluster,
-        Client(cluster, set_as_default=True) as client,
-    ):
-        yield client
 
 
 @pytest.mark.parametrize("metric", ["euclidean", "cosine"])
@@ -165,6 +153,24 @@ def test_recall(client):
     assert 0.89 < np.mean(distances <= nk.Index(rows[300:]).search(rows[:300], 10)[0][:, -1:]) < 1
     assert not model._index.is_exact
     assert model.score(rows[:300], rows[:300, 0]) > 0.7
+
+
+def test_memory_holds_for_each_shard(client, tmp_path):
+    def algorithms(index):
+        return {client.submit(lambda one: one.index.algorithm, s).result() for s in index.shards}
+
+    rows = np.random.default_rng(0).random((9000, 3))
+    X = da.from_array(rows, ((4000, 5000), 3))
+    with pytest.raises(ValueError, match=r"too little for 5,000 rows .* memory='130kB'"):
+        nk.distributed.Index(X, memory="10kB")
+    nk.save(nk.distributed.Index(X, memory="130kB"), tmp_path)
+    index = nk.load(tmp_path)
+    model = nk.distributed.KNeighborsRegressor(memory="130kB").fit(X, X[:, 0])
+    assert algorithms(index._sharded) == algorithms(model._index) == {"brute"}
+    assert algorithms(nk.distributed.Index(X)._sharded) == {"kd_tree"}
+    assert model._index.plan(np.tile(rows, (5, 1)), 1).shards == model._index.shards
+    found = dask.compute(*index.search(rows[:20] + 0.01, 5))
+    oracle.assert_nearest(found, oracle.distances(rows[:20] + 0.01, rows, "euclidean"), 5)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,18 @@ def check_destination(path: str | os.PathLike[str]) -> Path:
     return target
 
 
-def _replace(source: Path, target: Path) -> None:
+def sync_folder(folder: Path) -> None:
+    """Make a folder's list of files last through a power cut, where the system can."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def replace_file(source: Path, target: Path) -> None:
+    """Rename a file atomically, over any that has the new name."""
     try:
         source.replace(target)
     except PermissionError as error:
@@ -45,7 +56,7 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        _replace(temporary, target)
+        replace_file(temporary, target)
     except OSError as error:
         if error.filename is not None:
             raise

@@ -520,6 +520,7 @@ def neighbors(
     """List the nearest rows of DATA for each row of QUERIES, both counted from 0."""
     from nearkin.cli import display
     from nearkin.joining.request import JoinRequest
+    from nearkin.storage.model_file import load_file
     from nearkin.workflow.finding_neighbors import FileJoin
     from nearkin.workflow.output_paths import check_table_output
 
@@ -534,7 +535,7 @@ def neighbors(
         one_to_one=one_to_one,
         metric=metric,
         kinds=options.parse_kinds(ignore, kind),
-        model=None if model is None else nearkin.load(model),
+        model=None if model is None else load_file(model),
     )
     with progress.job():
         joined = FileJoin(data, queries, dialect, request)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -38,10 +39,13 @@ from nearkin.predict.predict import PredictParams, check_predict_params
 from nearkin.predict.scoring import r2
 from nearkin.predict.targets import as_label_targets, as_number_targets, as_sample_weight
 from nearkin.predict.weights import Weighting, check_weighting_suits, needs_bandwidth
+from nearkin.storage.documents import checking
+from nearkin.storage.objects import check_attributes, checked_array
 
+_FITTED = ("_index", "_output", "n_samples_fit_", "n_features_in_")
 _PARAMETERS = """n_neighbors, weights
         As for the estimator of this name in `nearkin`.
-    metric, metric_params, algorithm, recall, client
+    metric, metric_params, algorithm, recall, memory, client
         As in `nearkin.distributed.Index`."""
 
 
@@ -49,9 +53,18 @@ class _Targets(NamedTuple):
     """What a fit learns about y, and the tasks for each block's targets and sample weights."""
 
     output: Output
-    n_weighted_rows: int
     targets: list[Any]
     sample_weight: list[Any]
+
+
+def _stored_output(state: dict[str, Any]) -> Output:
+    """Check a manifest's labels and class weights, if it is a classifier's."""
+    if "labels" not in state:
+        return Output()
+    labels, weights = state["labels"], state["class_weights"]
+    (n_classes,) = labels.shape
+    weights = checked_array("class_weights", weights, np.float64, n_classes if len(weights) else 0)
+    return Output(labels, ClassWeights(weights.copy()))
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -64,6 +77,7 @@ class _Predictor(BaseEstimator):
     metric_params: dict[str, Any] | None = None
     algorithm: str = "auto"
     recall: float = 1.0
+    memory: float | str | None = None
     client: Any = None
 
     def __sklearn_clone__(self) -> Self:
@@ -92,7 +106,9 @@ class _Predictor(BaseEstimator):
         self
         """
         self._predict_params(self.n_neighbors, self.weights)
-        params = checked_shard_params(self.metric, self.metric_params, self.algorithm, self.recall)
+        params = checked_shard_params(
+            self.metric, self.metric_params, self.algorithm, self.recall, self.memory
+        )
         runner = runner_for(self.client)
         rows = as_array(X, "X", 2, runner)
         ys = block_tasks(aligned(y, "y", rows, runner))
@@ -100,13 +116,40 @@ class _Predictor(BaseEstimator):
         if sample_weight is not None:
             sample_weights = block_tasks(aligned(sample_weight, "sample_weight", rows, runner))
         read = self._read_targets(runner, ys, sample_weights)
-        self._index = ShardedIndex(
+        index = ShardedIndex.build(
             runner, rows, column_names(X), params, read.targets, read.sample_weight
         )
-        self._output = read.output
-        self._n_weighted_rows = read.n_weighted_rows
-        self.n_samples_fit_, self.n_features_in_ = rows.shape
+        return self._adopt(index, read.output)
+
+    def _adopt(self, index: ShardedIndex, output: Output) -> Self:
+        self._index, self._output = index, output
+        self.n_samples_fit_, self.n_features_in_ = index.n_rows, index.n_features
         return self
+
+    def _manifest_state(self) -> dict[str, Any]:
+        state = self.get_params(deep=False)
+        check_attributes(self, vars(self), [*state, *_FITTED])
+        del state["client"]
+        if hasattr(self, "_index"):
+            state["shards"] = self._index.state()
+            if self._output.labels is not None:
+                state["labels"] = self._output.labels
+                state["class_weights"] = self._output.class_weights.by_class
+        return state
+
+    def _write_shards(self, folder: Path) -> list[Path]:
+        return self._index.write(folder) if hasattr(self, "_index") else []
+
+    @classmethod
+    def _from_folder(cls, state: dict[str, Any], folder: Path, mmap: bool) -> Self:
+        model = cls(**{name: state[name] for name in cls._get_param_names() if name != "client"})
+        if "shards" not in state:
+            return model
+        with checking(folder):
+            output = _stored_output(state)
+        n_classes = None if output.labels is None else len(output.labels)
+        index = ShardedIndex.read(state["shards"], folder, mmap, True, n_classes)
+        return model._adopt(index, output)
 
     def _search(
         self, X: RowsLike, all_params: list[PredictParams], with_sizes: bool = False
@@ -114,10 +157,10 @@ class _Predictor(BaseEstimator):
         """Give the queries as a Dask array, and a task for the neighbours of each of its blocks."""
         check_is_fitted(self, "_index")
         k = max(params.n_neighbors for params in all_params)
-        if k > self._n_weighted_rows:
+        if k > self._index.n_weighted_rows:
             raise ValueError(
-                f"n_neighbors={k} is more than the {self._n_weighted_rows} rows that have a vote; "
-                "lower it."
+                f"n_neighbors={k} is more than the {self._index.n_weighted_rows} rows that have a "
+                "vote; lower it."
             )
         find_next = any(needs_bandwidth(params.weights) for params in all_params)
         plan = self._index.plan(X, k, with_sizes)
@@ -193,11 +236,10 @@ class _Predictor(BaseEstimator):
 
 
 def _class_totals(y: TargetsLike, sample_weight: Any) -> tuple[NDArray[Any], ...]:
-    """Give a block's labels, each one's total weight, and its number of rows of weight above 0."""
+    """Give a block's labels, and each one's total weight."""
     labels, numbers = encode_labels(as_label_targets(y, len(y), "fit"))
     weights = as_sample_weight(sample_weight, len(y))
-    n_weighted_rows = np.bincount(numbers[weights > 0], minlength=len(labels))
-    return labels, np.bincount(numbers, weights, len(labels)), n_weighted_rows
+    return labels, np.bincount(numbers, weights, len(labels))
 
 
 def _class_numbers(labels: NDArray[Any], y: TargetsLike) -> Floats:
@@ -246,7 +288,7 @@ class KNeighborsClassifier(ClassifierMixin, _Predictor):
         setting = checked_class_weight(self.class_weight, 1)
         found = runner.compute(list(map(delayed(_class_totals), ys, sample_weights)))
         found = [one for one in found if len(one[0])]  # An empty block's labels have no type.
-        block_labels, totals, counts = map(np.concatenate, zip(*found, strict=True))
+        block_labels, totals = map(np.concatenate, zip(*found, strict=True))
         labels, numbers = encode_labels(block_labels)
         check_weighted_labels(setting, [labels])
         class_weights = make_class_weights(setting, 0, labels, np.bincount(numbers, totals))
@@ -255,8 +297,7 @@ class KNeighborsClassifier(ClassifierMixin, _Predictor):
             delayed(_without_weightless_classes)(own, sample_weight, class_weights)
             for own, sample_weight in zip(targets, sample_weights, strict=True)
         ]
-        n_weighted_rows = int(counts[class_weights.of(numbers) > 0].sum())
-        return _Targets(Output(labels, class_weights), n_weighted_rows, targets, weights)
+        return _Targets(Output(labels, class_weights), targets, weights)
 
     @property
     def classes_(self) -> Any:
@@ -272,10 +313,6 @@ class KNeighborsClassifier(ClassifierMixin, _Predictor):
 
 def _as_values(y: TargetsLike) -> Floats:
     return as_number_targets(y, len(y), "fit")
-
-
-def _count_weighted_rows(y: TargetsLike, sample_weight: Any) -> int:
-    return int(np.count_nonzero(as_sample_weight(sample_weight, len(y))))
 
 
 @documented(cluster=_PARAMETERS)
@@ -312,8 +349,4 @@ class KNeighborsRegressor(RegressorMixin, _Predictor):
         return PredictParams(k, weights, self.aggregate)
 
     def _read_targets(self, runner: Runner, ys: list[Any], sample_weights: list[Any]) -> _Targets:
-        counts = list(map(delayed(_count_weighted_rows), ys, sample_weights))
-        n_weighted_rows = sum(runner.compute(counts))
-        return _Targets(
-            Output(), n_weighted_rows, list(map(delayed(_as_values), ys)), sample_weights
-        )
+        return _Targets(Output(), list(map(delayed(_as_values), ys)), sample_weights)

@@ -41,6 +41,10 @@ class Cluster:
         self.client = client
 
     def compute(self, tasks: list[Any]) -> list[Any]:
+        if self.client.status in ("closing", "closed"):
+            raise ValueError(
+                "The Dask client is closed, and its workers no longer hold any shards."
+            )
         return list(self.client.compute(tasks, sync=True))
 
     def persist(self, tasks: list[Any]) -> list[Any]:

@@ -10,10 +10,12 @@ from nearkin._utils.arrays import Floats, Ids, Positions, RowsLike
 from nearkin.algorithms.base import merge_nearest
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.algorithms.config import SearchParams
-from nearkin.index import FrozenIndex, concatenated_ranges, has_open_tie
+from nearkin.index import FrozenIndex, Index, concatenated_ranges, freeze, has_open_tie, unfreeze
 from nearkin.predict.neighbors import NeighborBatch
 from nearkin.predict.targets import as_sample_weight
 from nearkin.predict.training_set import TrainingSet
+from nearkin.storage.container import ModelFileError
+from nearkin.storage.folders import ShardFile
 
 
 class ShardParams(NamedTuple):
@@ -103,8 +105,23 @@ def _flattened(batch: NeighborBatch, queries: Positions) -> Entries:
     return Entries.joined([single_rows, tied_rows])
 
 
+class ShardSummary(NamedTuple):
+    """What the client needs to know of a shard."""
+
+    is_exact: bool  # A small shard is, whatever the recall.
+    n_weighted_rows: int
+    row_bytes: int
+
+
+def _are_targets_of(training_set: TrainingSet, n_classes: int | None) -> bool:
+    """Tell whether a loaded shard has one value or class number for each row."""
+    targets = training_set.store.all_targets
+    is_plain = training_set.n_outputs == 1 and not training_set.classes
+    return is_plain and (n_classes is None or bool(np.isin(targets, np.arange(n_classes)).all()))
+
+
 class Shard:
-    """Consecutive rows with their targets, indexed on their worker. A shard never changes."""
+    """Consecutive rows, indexed on their worker, with any targets. A shard never changes."""
 
     def __init__(
         self,
@@ -114,51 +131,94 @@ class Shard:
         targets: Any = None,
         sample_weight: Any = None,
     ) -> None:
+        self.first_id = first_id
+        self.training_set = None
         try:
             # Dask never changes a block, so it needs no copy.
-            index = FrozenIndex.build(rows, *params, copy=False)
-            sample_weight = as_sample_weight(sample_weight, index.n_rows)
+            self.index = FrozenIndex.build(rows, *params, copy=False)
+            if targets is not None:
+                weights = as_sample_weight(sample_weight, self.index.n_rows)
+                self.training_set = TrainingSet.of(self.index, targets, weights, False)
         except ValueError as error:
             raise ValueError(f"In the block that starts at row {first_id}: {error}") from None
-        if targets is None:
-            targets = np.zeros(index.n_rows)
-        self.first_id = first_id
-        self.training_set = TrainingSet.of(index, targets, sample_weight, is_classifier=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"first_id": self.first_id, "rows": self.training_set or unfreeze(self.index)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        rows, self.first_id = state["rows"], state["first_id"]
+        self.training_set = rows if isinstance(rows, TrainingSet) else None
+        self.index = rows.index if isinstance(rows, TrainingSet) else freeze(rows)
+
+    def write(self, file: ShardFile) -> None:
+        """Write the rows and their targets, with what is slow to build."""
+        file.write(self.__getstate__()["rows"])
+
+    @classmethod
+    def read(
+        cls,
+        file: ShardFile,
+        first_id: int,
+        n_rows: int,
+        *,
+        has_targets: bool,
+        n_classes: int | None,
+        mmap: bool,
+    ) -> "Shard":
+        """Read what `write` wrote, and check it against what the manifest says."""
+        rows, shard = file.read(mmap), cls.__new__(cls)
+        if isinstance(rows, TrainingSet if has_targets else Index):
+            shard.__setstate__({"first_id": first_id, "rows": rows})
+            has_all_rows = shard.index.n_rows == shard.index.next_id == n_rows
+            targets = shard.training_set
+            if has_all_rows and (targets is None or _are_targets_of(targets, n_classes)):
+                return shard
+        raise ModelFileError(f"{file.path} does not fit the manifest of its folder.")
 
     @property
     def nbytes(self) -> int:
         """The shard's rough size. Told this, Dask moves the queries rather than the shard."""
-        return int(1.5 * self.training_set.index.nbytes)
+        return int(1.5 * self.index.nbytes)
 
-    def is_exact(self) -> bool:
-        """Tell whether it searches exactly, as a small one does whatever the recall."""
-        return self.training_set.index.is_exact
+    @property
+    def _weighted_rows(self) -> FrozenIndex:
+        return self.index if self.training_set is None else self.training_set.weighted_rows
+
+    def summary(self) -> ShardSummary:
+        """Describe the shard to the client."""
+        return ShardSummary(self.index.is_exact, self._weighted_rows.n_rows, self.index.nbytes)
+
+    def targets_of(self, ids: Ids) -> tuple[Floats, Floats]:
+        """Give the targets and sample weights of the shard's own ids, or zeros if it has none."""
+        if self.training_set is None:
+            return np.zeros(ids.shape), np.zeros(ids.shape)
+        targets, sample_weight = self.training_set.store.of_ids(ids)
+        return targets[..., 0], sample_weight
 
     def nearest(self, block: RowsLike, k: int, known: Nearest | None = None) -> Nearest:
         """Find the k nearest rows, but none beyond the k-th of another shard's `known` rows."""
-        queries = self.training_set.index.validate(block)
-        index = self.training_set.weighted_rows
+        queries = self.index.validate(block)
+        index = self._weighted_rows
         if not index.n_rows:
             nothing = np.empty((len(queries), 0))
             return Nearest(nothing, nothing.astype(np.int64), nothing, nothing)
         bounds = None if known is None or known.ids.shape[1] < k else known.distances[:, -1]
         distances, ids = index.nearest(queries, min(k, index.n_rows), bounds=bounds)
-        targets, sample_weight = self.training_set.store.of_ids(ids)
         is_row = ids != NO_ROW
         global_ids = np.add(ids, self.first_id, where=is_row, out=ids.copy())
-        return Nearest(
-            np.where(is_row, distances, np.inf), global_ids, targets[..., 0], sample_weight
-        )
+        return Nearest(np.where(is_row, distances, np.inf), global_ids, *self.targets_of(ids))
 
     def within(self, block: RowsLike, radii: Floats, find_next: bool) -> Within:
         """List the rows within the radii that are not NaN."""
+        assert self.training_set is not None
         (searched,) = np.nonzero(~np.isnan(radii))
         next_distances = np.full(len(radii), np.inf)
         parts = []
         if len(searched):
-            queries = self.training_set.index.validate(block)[searched]
-            index = self.training_set.weighted_rows
-            for found in index.radius_neighborhoods(queries, radii[searched], find_next):
+            queries = self.index.validate(block)[searched]
+            for found in self._weighted_rows.radius_neighborhoods(
+                queries, radii[searched], find_next
+            ):
                 positions = searched[found.positions()]
                 next_distances[positions] = found.next_distances
                 parts.append(_flattened(self.training_set.batch(found), positions))
@@ -173,14 +233,15 @@ class Replica(Shard):
     @classmethod
     def of(cls, shards: list[Shard], params: ShardParams) -> "Replica":
         """Index the rows of all the shards together."""
-        parts = [shard.training_set for shard in shards]
-        rows = np.concatenate([part.index.stored_rows_of(part.index.ids()) for part in parts])
+        rows = np.concatenate([one.index.stored_rows_of(one.index.ids()) for one in shards])
         # Stored rows do not show all that was inferred from them, such as the dtype of hashes.
-        inferred = parts[0].index.metric_params()
+        inferred = shards[0].index.metric_params()
         params = params._replace(metric_params={**(params.metric_params or {}), **inferred})
-        stored = (part.store.of_ids(part.index.ids()) for part in parts)
+        if shards[0].training_set is None:
+            return cls(rows, 0, params)
+        stored = (one.targets_of(one.index.ids()) for one in shards)
         targets, sample_weight = map(np.concatenate, zip(*stored, strict=True))
-        return cls(rows, 0, params, targets[:, 0], sample_weight)
+        return cls(rows, 0, params, targets, sample_weight)
 
 
 sizeof.register(Shard)(lambda shard: shard.nbytes)

@@ -1,36 +1,19 @@
 """Saving a model or an index to a model file, and loading it."""
 
 import os
+import pkgutil
+from pathlib import Path
 from typing import Any
 
 from nearkin._utils.progress import as_job
-from nearkin.storage import container
 from nearkin.storage.container import ModelFileError
-from nearkin.storage.objects import known_keys, name_in_files, restore, state_of
-from nearkin.storage.stored_names import ESTIMATORS, IN_FILES, TREES
-from nearkin.storage.values import Encoder, decode
+from nearkin.storage.documents import read_value, write_value
+from nearkin.storage.folders import read_manifest, write_folder
+from nearkin.storage.objects import name_in_files
+from nearkin.storage.stored_names import ESTIMATORS, IN_FOLDERS, TREES
 
 _MODEL_NAMES = ("Index", *TREES, *ESTIMATORS)
-
-
-def _describe(value: Any) -> tuple[str, dict[str, Any]] | None:
-    name = name_in_files(type(value))
-    if name is None:
-        return None
-    state = state_of(name, value)
-    unknown = sorted(state.keys() - set(known_keys(IN_FILES[name])))
-    if unknown:
-        raise TypeError(
-            f"Cannot save the attribute {unknown[0]!r} of a {type(value).__name__}: a model file "
-            "holds only what nearkin put there. Delete it, or pickle the model."
-        )
-    return name, state
-
-
-def _restore(name: str, state: dict[str, Any]) -> Any:
-    if name not in IN_FILES:
-        raise ValueError(f"No class is stored under the name {name!r}.")
-    return restore(name, state)
+_NAMES_IN_FOLDERS = {entry.path: name for name, entry in IN_FOLDERS.items()}
 
 
 @as_job("Saving")
@@ -40,12 +23,16 @@ def save(model_or_index: Any, path: str | os.PathLike[str]) -> None:
     Rows that were removed or forgotten are left out. If saving fails, a file already at `path` is
     left as it was.
 
+    A model from `nearkin.distributed` becomes a folder, in which the workers write a file for each
+    shard. They and the client must share it at the same path. It too is replaced whole or not at
+    all.
+
     Parameters
     ----------
     model_or_index : Index, KDTree, BallTree or any of nearkin's estimators
         What to save. A callable metric or weighting cannot be stored, and is refused.
     path : str or path-like
-        Where to write.
+        Where to write. A folder must be new, be empty or hold an earlier model.
 
     Examples
     --------
@@ -56,13 +43,31 @@ def save(model_or_index: Any, path: str | os.PathLike[str]) -> None:
     ...     len(nk.load(pathlib.Path(folder, "rows.nk")))
     2
     """
-    if name_in_files(type(model_or_index)) not in _MODEL_NAMES:
+    cls = type(model_or_index)
+    if name := _NAMES_IN_FOLDERS.get(f"{cls.__module__}:{cls.__qualname__}"):
+        write_folder(path, name, model_or_index)
+    elif name_in_files(cls) in _MODEL_NAMES:
+        write_value(path, model_or_index)
+    else:
         raise TypeError(
             "save takes an Index or one of nearkin's own estimators, then a path; got a "
-            f"{type(model_or_index).__name__}."
+            f"{cls.__name__}."
         )
-    encoder = Encoder(_describe)
-    container.write(path, encoder.encode(model_or_index, "model_or_index"), encoder.arrays)
+
+
+@as_job("Loading")
+def load_file(path: str | os.PathLike[str], mmap: bool = False) -> Any:
+    """Do what `load` does, but refuse a folder."""
+    if Path(path).is_dir():
+        raise ModelFileError(
+            f"{path} is a folder, and not a model file. If it holds a cluster's model, open it in "
+            "Python with nearkin.load."
+        )
+    loaded = read_value(path, mmap)
+    if name_in_files(type(loaded)) not in _MODEL_NAMES:
+        hint = " If it is part of a cluster's model, load its folder." * isinstance(loaded, dict)
+        raise ModelFileError(f"{path} holds neither an index nor an estimator.{hint}")
+    return loaded
 
 
 @as_job("Loading")
@@ -74,10 +79,13 @@ def load(path: str | os.PathLike[str], mmap: bool = False) -> Any:
     recall, but a few of its answers can differ on another kind of CPU, or if it was saved with rows
     removed.
 
+    A cluster's model opens on the workers of the current Dask client, however many they are. Each
+    reads its own shards, and all of them are checked before this returns.
+
     Parameters
     ----------
     path : str or path-like
-        The file.
+        The file, or the folder of a cluster's model.
     mmap : bool, default=False
         Whether to leave arrays of 1 MiB or more on disk, memory-mapped. The file must then not be
         written over in place while the model is in use.
@@ -90,7 +98,7 @@ def load(path: str | os.PathLike[str], mmap: bool = False) -> Any:
     ------
     ModelFileError
         If the file is not a model file, is damaged, comes from a newer release, or has a key too
-        many or too few.
+        many or too few. Also if a folder lacks a shard, or has a wrong one.
 
     Examples
     --------
@@ -102,13 +110,8 @@ def load(path: str | os.PathLike[str], mmap: bool = False) -> Any:
     ...     nk.load(pathlib.Path(folder, "model.nk")).predict([[0.9]])
     array([7.])
     """
-    document, arrays = container.read(path, mmap)
-    try:
-        loaded = decode(document, arrays, _restore)
-    except MemoryError:
-        raise
-    except Exception as error:
-        raise ModelFileError(f"{path} does not hold a valid model: {error!r}") from error
-    if name_in_files(type(loaded)) not in _MODEL_NAMES:
-        raise ModelFileError(f"{path} holds neither an index nor an estimator.")
-    return loaded
+    if not Path(path).is_dir():
+        return load_file(path, mmap)
+    folder = Path(path).absolute()  # Workers have other working directories.
+    name, state = read_manifest(folder)
+    return pkgutil.resolve_name(IN_FOLDERS[name].path)._from_folder(state, folder, mmap)

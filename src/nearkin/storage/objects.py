@@ -41,6 +41,15 @@ def check_keys(
         raise ValueError(f"The stored {name} has the unknown key {unknown[0]!r}.")
 
 
+def check_attributes(value: Any, attributes: Collection[str], known: Collection[str]) -> None:
+    """Refuse to save an object with an attribute that would be lost."""
+    if unknown := sorted(set(attributes) - set(known)):
+        raise TypeError(
+            f"Cannot save the attribute {unknown[0]!r} of a {type(value).__name__}: a model file "
+            "holds only what nearkin put there. Delete it, or pickle the model."
+        )
+
+
 def checked_array(name: str, value: Any, dtype: DTypeLike, *shape: int | None) -> NDArray[Any]:
     """Give a stored array as kernels take it, refusing another dtype or shape. None is any size.
 

@@ -498,6 +498,31 @@ _RESULTS = {
     ),
 }
 
+# A cluster's model is a folder. Its manifest and each of its shards are stored as a dict.
+MANIFEST_KEYS = ("class", "state")
+SHARD_KEYS = ("fit_id", "number", "rows")
+# Of the dict that a state in a manifest has under "shards".
+SHARDED_INDEX_KEYS = (
+    *("fit_id", "sizes", "n_features", "column_names", "metric", "metric_params"),
+    *("algorithm", "recall", "memory", "needs_client"),
+)
+_CLUSTER_KEYS = "n_neighbors weights metric metric_params algorithm recall memory"
+IN_FOLDERS = {
+    "Index": StoredClass("state", "nearkin.distributed.index:Index", "shards"),
+    "KNeighborsClassifier": StoredClass(
+        "estimator",
+        "nearkin.distributed.estimators:KNeighborsClassifier",
+        f"{_CLUSTER_KEYS} {_VOTE_KEYS}",
+        "shards labels class_weights",
+    ),
+    "KNeighborsRegressor": StoredClass(
+        "estimator",
+        "nearkin.distributed.estimators:KNeighborsRegressor",
+        f"{_CLUSTER_KEYS} aggregate",
+        "shards",
+    ),
+}
+
 IN_FILES: dict[str, StoredClass] = (
     ESTIMATORS | TREES | _IMPUTER_PARTS | _SEARCH_PARTS | _TABLE_PARTS | _AUTO_PARTS | _SPLITTERS
 ) | _OUTLIER_PARTS

@@ -62,8 +62,7 @@ class Encoder:
             tag = "tuple" if cls is tuple else "list"
             return {tag: [self.encode(item, name) for item in value]}
         if isinstance(value, Mapping):
-            pairs = [[self.encode(key, name), self.encode(value[key], name)] for key in value]
-            return {"dict": pairs}
+            return {"dict": [self._encode_pair(key, item, name) for key, item in value.items()]}
         if described := self._describe(value):
             class_name, state = described
             encoded = {key: self.encode(item, key) for key, item in state.items()}
@@ -78,6 +77,11 @@ class Encoder:
         if hasattr(cls, "__array__"):
             return self._encode_array(value, name)
         raise _cannot_save(value, name)
+
+    def _encode_pair(self, key: Any, item: Any, name: str) -> list[Any]:
+        """Encode an entry of a dict. Outside any object, a value is called by its innermost key."""
+        own_name = name if name or isinstance(item, Mapping) else str(key)
+        return [self.encode(key, name), self.encode(item, own_name)]
 
     def _encode_array(self, value: Any, name: str) -> Any:
         array = np.asarray(value)

@@ -38,7 +38,7 @@ from nearkin.index import (
 )
 from nearkin.simd.baseline import checked_folder, compile_for_baseline, loaded_kernels
 from nearkin.simd.cpu import INSTRUCTION_SET
-from nearkin.storage.model_file import load
+from nearkin.storage.model_file import load_file
 from nearkin.tables.containers import take_rows
 from nearkin.tables.table import Column, Table
 
@@ -180,7 +180,7 @@ def _use_estimator(model: Any, index: FrozenIndex | None, with_edits: bool) -> N
 def _use_file(path: Path, mmap: bool) -> None:
     """Open a model and use it. Large edits copy the rows, so they are tried only in memory."""
     with recording_indexes() as indexes:
-        model = load(path, mmap)
+        model = load_file(path, mmap)
         if isinstance(model, BaseEstimator):
             check_is_fitted(model, msg="The file holds a %(name)s that is not fitted.")
         model = getattr(model, "best_estimator_", model)

@@ -23,7 +23,7 @@ from nearkin.estimators.protocols import Classifier, FittedPredictor, Predictor
 from nearkin.io.dialect import Dialect, FileFormat
 from nearkin.io.formats.libsvm import with_width
 from nearkin.io.reading import Chunk, read_chunks
-from nearkin.storage.model_file import load
+from nearkin.storage.model_file import load_file
 from nearkin.tables.cells import as_numbers
 from nearkin.tables.table import FeatureRows, Table
 
@@ -32,7 +32,7 @@ _log = logging.getLogger(__name__)
 
 def load_predictor(path: Path) -> FittedPredictor:
     """Load a fitted classifier or regressor."""
-    model = load(path)
+    model = load_file(path)
     if isinstance(model, Predictor):
         with suppress(NotFittedError):
             check_is_fitted(model, "n_features_in_")
