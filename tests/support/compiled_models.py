@@ -54,6 +54,18 @@ def sales(n_rows, seed):
     return table, y.to_numpy()
 
 
+def curved(n_rows, seed):
+    """A table whose target only a network follows, by its numbers, its levels and its words."""
+    values = np.random.default_rng(seed).normal(size=(n_rows, 4))
+    table = pd.DataFrame(values[:, :2], columns=["a", "b"]).assign(
+        side=np.where(values[:, 2] > 0, "left", "right"),
+        note=[
+            f"a {'good' if one > 0 else 'poor'} case, {at}" for at, one in enumerate(values[:, 3])
+        ],
+    )
+    return table, np.cos(values[:, :2].sum(axis=1)) * np.sign(values[:, 2:]).prod(axis=1)
+
+
 def labelled(rows):
     first = rows[:, [0]].toarray()[:, 0] if sparse.issparse(rows) else rows[:, 0]
     return rows, first
@@ -85,6 +97,19 @@ MODELS = {
     "index": _index(_dense(48), 9000),
     "auto_regressor": _estimator(nk.AutoRegressor(), sales, 250, time="date"),
     "classifier": _estimator(nk.KNeighborsClassifier(weights="distance"), _labelled(3), 150),
+    "wide_index": _index(_dense(96, np.float32), 45_000),
+    "index_of_bytes": _index(_dense(128, np.uint8), 34_000),
+    "sparse_index": _index(words, 3000, metric="cosine"),
+    "graph": _index(_dense(96, np.float32), 20_000, algorithm="graph", recall=0.9),
+    "few_bit_lists": _index(_dense(96, np.float32), 25_000, recall=0.9, memory="2.5MB"),
+    "graph_on_a_budget": _index(_dense(96, np.float32), 25_000, recall=0.9, memory="6MB"),
+    "exact_on_a_budget": _index(_dense(3), 3000, memory="1.2MB"),
+    "radius_regressor": _estimator(nk.RadiusNeighborsRegressor(0.05), _labelled(2), 150_000),
+    "radius_classifier": _estimator(
+        nk.RadiusNeighborsClassifier(0.2, outlier_label="most_frequent"), _labelled(2), 60
+    ),
+    "outlier_detector": _estimator(nk.AutoOutlierDetector(), sales, 600),
+    "auto_with_networks": _estimator(nk.AutoRegressor(), curved, 700),
     "lsh": _estimator(nk.LSHRegressor(), _labelled(5), 200),
 }
 
@@ -123,7 +148,10 @@ def work_with_index(index, draw):
 def answer_with(model, draw):
     X, _ = draw(1600, 1)
     model.predict(X)
+    if isinstance(model, nk.RadiusNeighborsClassifier | nk.RadiusNeighborsRegressor):
+        model.predict(draw(12_000, 1)[0])
     names = "predict predict_proba predict_interval predict_set far_out kneighbors"
+    names += " radius_neighbors score_samples"
     for method in [getattr(model, name) for name in names.split() if hasattr(model, name)]:
         for start, size in [*((110 * row, 1) for row in range(14)), (0, 9), (1500, 70)]:
             method(X[start : start + size])
@@ -162,7 +190,9 @@ def work_with(name, path):
             work_with_index(model, draw)
         else:
             (answer_with if mmap else work_with_estimator)(model, draw)
-    if not isinstance(model, nk.Index) and not sparse.issparse(X := draw(700, 3)[0]):
+        nk.save(model, path.with_name("edited.nk"))
+    is_predictor = not isinstance(model, nk.Index | nk.AutoOutlierDetector)
+    if is_predictor and not sparse.issparse(X := draw(700, 3)[0]):
         run_commands(path, X)
 
 

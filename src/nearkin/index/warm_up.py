@@ -6,7 +6,8 @@ list of them is kept. The searches and edits are simply made, and their results 
 
 import contextlib
 from collections.abc import Hashable, Iterable, Iterator
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,8 +16,10 @@ from nearkin._utils.arrays import CheckedRows, float_dtype, read_only
 from nearkin.algorithms import registry
 from nearkin.algorithms.auto_select import MAX_BRUTE_ROWS
 from nearkin.algorithms.collector import MAX_SORTED_LIST
+from nearkin.algorithms.config import IndexConfig
 from nearkin.index.core.frozen import FrozenIndex
-from nearkin.index.index import Index, unfreeze
+from nearkin.index.core.snapshot import Snapshot
+from nearkin.index.index import Index, freeze, unfreeze
 from nearkin.index.ordinary_values import MIN_VALUES, passes_in_one_pass
 from nearkin.index.search.prepared import CALLS_BEFORE_PREPARING
 from nearkin.metrics.space import NormSpace
@@ -29,7 +32,16 @@ _PARALLEL_CALL = 256  # The fast path spreads this over threads.
 _MAX_CALL_WORK = 1 << 34  # Queries times stored values. A large index gets smaller calls.
 _MAX_PAIRS = 1 << 24  # Of a query and a row, in a search by radius.
 _SIMILAR_ROWS = 10_000  # Enough for every part of a structure, such as a projection.
+_MAX_ADDED_ROWS = 2 * LARGE_CALL  # By all the edits of one index.
 _AUTO_CHOICES = "brute", "kd_tree", "va_file"
+
+
+class _Search(NamedTuple):
+    """How a part or a later version of an index may be searched."""
+
+    algorithm: str
+    recall: float
+    is_short_of_memory: bool = False  # A graph then has lists of few-bit codes, and no edges.
 
 
 def _kind_of_rows(index: FrozenIndex) -> tuple[Any, ...]:
@@ -140,6 +152,11 @@ def _filter_in_every_way(index: Index, rows: Any, n_ids: int) -> None:
             index.within(queries, radius, matrix)
 
 
+def has_room_for(index: FrozenIndex, n_rows: int) -> bool:
+    """Tell whether an index's memory budget, if it has one, allows so many more rows."""
+    return index._config.least_bytes(index.n_rows + n_rows) <= index._config.max_bytes
+
+
 def _use(frozen: FrozenIndex, rows: CheckedRows, may_edit_much: bool) -> None:
     """Search, filter and edit a copy of an index, with stored rows as the queries and new rows."""
     index, given = unfreeze(frozen), frozen.space.as_given(rows)
@@ -156,23 +173,44 @@ def _use(frozen: FrozenIndex, rows: CheckedRows, may_edit_much: bool) -> None:
     many = [given[:_PARALLEL_CALL], given[np.arange(LARGE_CALL) % 3]] if may_edit_much else []
     for new in [given[:1], given[: SMALL_CALLS[-1]], *many]:
         for _ in range(REPEATS if new.shape[0] == 1 else 1):
-            ids = index.add(new)
-        index.update(ids[:1], given[1:2])
-        index.remove(index.ids[:1])
-        _search_in_every_way(index, given[:_PARALLEL_CALL])
+            if has_room_for(freeze(index), new.shape[0]):
+                index.add(new)
+        if len(index) > 1:
+            index.update(index.ids[-1:], given[1:2])
+            index.remove(index.ids[:1])
+            _search_in_every_way(index, given[:_PARALLEL_CALL])
+        if may_edit_much:
+            freeze(index).state()  # As saving does.
 
 
-def _possible_searches(index: FrozenIndex) -> set[tuple[str, float]]:
-    """List each algorithm, with its recall, that a part or a later version of an index may get."""
+def _possible_searches(index: FrozenIndex) -> set[_Search]:
+    """List the ways in which a part or a later version of an index may be searched."""
     params = index.params
-    found = {(params.algorithm, params.recall), ("auto", 1.0)}
+    found = {_Search(params.algorithm, params.recall), _Search("auto", 1.0)}
+    if index.has_budget and params.recall < 1:
+        found.add(_Search("graph", params.recall, is_short_of_memory=True))
     names = [] if index.is_sparse else [*_AUTO_CHOICES]
     if names and params.algorithm == "auto" and params.recall < 1:
         names.append("graph")
     for spec in map(registry.lookup, names):
         if registry.accepts(spec, index.space):
-            found.add((spec.name, 1.0 if spec.is_exact else params.recall))
+            found.add(_Search(spec.name, 1.0 if spec.is_exact else params.recall))
     return found
+
+
+def _empty_index(like: FrozenIndex, search: _Search) -> FrozenIndex:
+    """Make an index for similar rows. The budget of `like` was not meant for their number."""
+    config = like._config.using(search.algorithm, search.recall)
+    least = config.least_bytes(_SIMILAR_ROWS + _MAX_ADDED_ROWS)
+    params = replace(config.params, memory=least if search.is_short_of_memory else None)
+    empty = FrozenIndex(Snapshot(IndexConfig(config.space, params, config.empty_rows)))
+    return empty.copy_of(empty.ids(), search.algorithm, search.recall)
+
+
+def finish_building(index: FrozenIndex) -> None:
+    """Build the structures that an index would build once its queries had earned them."""
+    for segment in index._snapshot.segments:
+        segment.algorithm.finish_building()
 
 
 def use_index(index: FrozenIndex) -> None:
@@ -180,8 +218,7 @@ def use_index(index: FrozenIndex) -> None:
     rows = similar_rows(index, LARGE_CALL)
     for dtype in np.float32, np.float64:
         passes_in_one_pass(np.zeros((1, MIN_VALUES), dtype), None, index.params.n_jobs)
-    for segment in index._snapshot.segments:
-        segment.algorithm.finish_building()
+    finish_building(index)
     n_values = max(index.n_rows * rows.size // LARGE_CALL, 1)
     _use(index, rows[: max(SMALL_CALLS[-1], _MAX_CALL_WORK // n_values)], may_edit_much=False)
 
@@ -197,12 +234,12 @@ def use_similar_indexes(indexes: Iterable[FrozenIndex], takes_any_dtype: bool) -
         for search in sorted(_possible_searches(index))
         if not index.is_precomputed
     }
-    for (_, (algorithm, recall)), index in kinds.items():
+    for (_, search), index in kinds.items():
         rows = similar_rows(index, _SIMILAR_ROWS)
         dtypes = {rows.dtype}
         if takes_any_dtype and (rows.dtype.kind == "f" or index.space.takes_arrays_unchanged):
             dtypes |= {float_dtype(rows.dtype), np.dtype(np.float64)}
-        empty = index.copy_of(np.empty(0, np.int64), algorithm, recall)
+        empty = _empty_index(index, search)
         for dtype in sorted(dtypes):
             # The factor keeps wider rows from being stored in the narrower dtype.
             own = rows if dtype == rows.dtype else read_only(rows.astype(dtype) * 0.999)

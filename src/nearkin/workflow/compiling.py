@@ -30,6 +30,8 @@ from nearkin.index import (
     SMALL_CALLS,
     FrozenIndex,
     Index,
+    finish_building,
+    has_room_for,
     in_each_form,
     recording_indexes,
     similar_rows,
@@ -152,13 +154,24 @@ def _use_imputer(imputer: KNNImputer) -> None:
         _answer([fill], np.where(is_gap, np.nan, rows))
 
 
-def _use_estimator(model: Any, index: FrozenIndex | None, with_edits: bool) -> None:
+def _learn(model: Any, rows: Any, y: Any) -> None:
+    """Add rows to a model, unless its memory budget has no room for them."""
+    is_limited = isinstance(model, NeighborsBase)
+    if not is_limited or has_room_for(training_set_of(model).index, rows.shape[0]):
+        model.partial_fit(rows, y)
+
+
+def _use_estimator(model: Any, indexes: list[FrozenIndex], with_edits: bool) -> None:
     """Answer queries with a model, and perhaps again after each kind of edit."""
+    index = indexes[0] if indexes else None
     rows = _learned_rows(model, index)
     unusual, everything = _unusual_rows(rows), np.arange(LARGE_CALL)
     few_unusual = take_rows(unusual, everything[: 2 * _N_SINGLE_QUERIES])
-    _answer(_calls(model), rows)
     _answer(_calls(model), few_unusual)
+    # Some kernels predict only with a tree, which a large model builds after many more queries.
+    for one in indexes:
+        finish_building(one)
+    _answer(_calls(model), rows)
     if isinstance(model, NeighborsBase) and isinstance(model, KeepsRows):  # For --leave-one-out.
         with suppress(ValueError):
             model.predict(OwnRows(training_set_of(model).index.ids()[: SMALL_CALLS[-1]]))
@@ -166,14 +179,15 @@ def _use_estimator(model: Any, index: FrozenIndex | None, with_edits: bool) -> N
         return
     y = _many(training_data_of(model).y) if isinstance(model, KeepsRows) else None
     try:
-        model.partial_fit(unusual, y)
+        _learn(model, unusual, y)
     except ValueError:  # Such as for a series with a gap. A failed edit changes nothing.
-        model.partial_fit(rows, y)
+        _learn(model, rows, y)
     # The second edit adds many identical rows, which are stored once.
     for positions in everything[:1], everything % 3:
         for _ in range(REPEATS if len(positions) == 1 else 1):
-            model.partial_fit(take_rows(rows, positions), take_rows(y, positions))
-        model.forget(model.ids_[-1:])
+            _learn(model, take_rows(rows, positions), take_rows(y, positions))
+        if len(model.ids_) > 1:
+            model.forget(model.ids_[-1:])
         _answer(_calls(model)[:1], few_unusual)
 
 
@@ -188,7 +202,7 @@ def _use_file(path: Path, mmap: bool) -> None:
         if isinstance(model, KNNImputer):
             _use_imputer(model)
         elif not isinstance(model, Index):
-            _use_estimator(model, next(iter(indexes.values()), None), is_editable and not mmap)
+            _use_estimator(model, list(indexes.values()), is_editable and not mmap)
     for index in indexes.values():
         use_index(index)
     if not mmap:
