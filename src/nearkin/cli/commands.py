@@ -12,7 +12,7 @@ from nearkin.cli import options
 
 if TYPE_CHECKING:
     from nearkin.io.dialect import Dialect
-    from nearkin.workflow.fitting import Job
+    from nearkin.workflow.fitting import Fitted, Job
 
 app = typer.Typer(
     help="k-nearest neighbours, from a raw table to a tuned and honestly scored model.",
@@ -51,11 +51,9 @@ def _fit(
     dialect: "Dialect",
     out: Path | None,
     report: Path | None,
-    as_json: bool,
     credit: str = "",
-) -> None:
-    """Fit a file, save the model and the report where they are asked for, and print a summary."""
-    from nearkin.cli import display
+) -> "Fitted":
+    """Fit a file, and save the model and the report where they are asked for."""
     from nearkin.workflow.fitting import fit_file
     from nearkin.workflow.output_paths import check_report
 
@@ -68,33 +66,32 @@ def _fit(
             from nearkin.workflow.report.page import write_report
 
             write_report(fitted, report, data.name, credit)
-    if as_json:
-        summary = fitted.to_dict() | {"model_file": out, "report_file": report}
-        if credit:
-            summary["credit"] = credit
-        display.print_json(summary)
-        return
-    if credit:
-        display.print_line(credit, "dim")
-    display.print_fit(fitted)
-    for name, path in ("model", out), ("report", report):
-        if path is not None:
-            display.print_line(f"Saved the {name} to {path}.")
+    return fitted
 
 
-@app.command(epilog=_examples("demo", "demo --report penguins.html"))
+@app.command(epilog=_examples("demo", "demo --report houses.html"))
 def demo(
     report: Annotated[Path, Option(metavar="PAGE", help="Where to write the report.")] = Path(
         "nearkin-demo.html"
     ),
     as_json: options.Json = False,
 ) -> None:
-    """Tell penguins' sex from a bundled table with mixed columns and gaps."""
+    """Value a house by comparable sales, from a bundled table."""
     with options.running():
+        from nearkin.cli import display
         from nearkin.io.dialect import Dialect
-        from nearkin.workflow.fitting import PENGUINS_CREDIT, Job, penguins
+        from nearkin.workflow.demo import DEMO_JOB, HOUSES_CREDIT, Valuation, houses
 
-        _fit(penguins(), Job("sex"), Dialect(), None, report, as_json, PENGUINS_CREDIT)
+        fitted = _fit(houses(), DEMO_JOB, Dialect(), None, report, HOUSES_CREDIT)
+        valuation = Valuation.of(fitted)
+    if as_json:
+        files = {"model_file": None, "report_file": report}
+        own = {"credit": HOUSES_CREDIT, "valuation": valuation.to_dict()}
+        display.print_json(fitted.to_dict() | files | own)
+        return
+    display.print_valuation(valuation)
+    display.print_line(f"Saved the report to {report}.")
+    display.print_line(HOUSES_CREDIT, "dim")
 
 
 @app.command(
@@ -168,6 +165,7 @@ def fit(
     dialect: "Dialect",
 ) -> None:
     """Tune a model on a table, score it on held-out rows, and save it."""
+    from nearkin.cli import display
     from nearkin.workflow.fitting import Job
     from nearkin.workflow.output_paths import model_destination
 
@@ -195,7 +193,15 @@ def fit(
         not no_score,
         costs=options.parse_costs(cost),
     )
-    _fit(data, job, dialect, model_destination(out, data), report, as_json)
+    out = model_destination(out, data)
+    fitted = _fit(data, job, dialect, out, report)
+    if as_json:
+        display.print_json(fitted.to_dict() | {"model_file": out, "report_file": report})
+        return
+    display.print_fit(fitted)
+    for name, path in ("model", out), ("report", report):
+        if path is not None:
+            display.print_line(f"Saved the {name} to {path}.")
 
 
 @app.command(

@@ -24,6 +24,7 @@ from nearkin.model_selection.evaluation.result import UNSEEN_ROWS, Evaluation
 from nearkin.tables.display import format_label, printable
 
 if TYPE_CHECKING:
+    from nearkin.workflow.demo import Valuation
     from nearkin.workflow.fitting import Fitted
 
 _MAX_COLUMNS = 40
@@ -205,6 +206,15 @@ def print_explanation(explanation: Explanation) -> None:
     if stop > start:
         cells = [line[:1] + line[start:stop] for line in lines]
         _print_table("Their cells", cells)
+
+
+def print_valuation(valuation: "Valuation") -> None:
+    """Print the demo's house with its comparables."""
+    for sentence in valuation.opening():
+        print_line(sentence)
+    _print_table("Comparables", valuation.table())
+    for sentence in "", *valuation.closing():
+        print_line(sentence)
 
 
 def print_diagnosis(diagnosis: Diagnosis, title: str) -> None:

@@ -33,11 +33,6 @@ from nearkin.tables.table import FeatureRows
 from nearkin.workflow.saved_models import classes_of
 from nearkin.workflow.targets import class_number, features_of, labeled_rows, read_with_target
 
-PENGUINS_CREDIT = (
-    "Palmer penguins (CC0), collected by Kristen Gorman and the Palmer Station LTER, and "
-    "published by Allison Horst, Alison Hill and Kristen Gorman."
-)
-
 _MIN_ROWS = 5  # A fifth of the rows are held out for scoring.
 _MAX_COSTS_SHOWN = 8
 
@@ -291,5 +286,9 @@ def fit_table(whole: Chunk, job: Job, source: str) -> Fitted:
 
 
 def penguins() -> Path:
-    """Give the path of the bundled table of penguins."""
+    """Give the path of the bundled table of Palmer penguins (CC0).
+
+    They were collected by Kristen Gorman and the Palmer Station LTER, and published by Allison
+    Horst, Alison Hill and Kristen Gorman.
+    """
     return Path(str(files(__package__) / "penguins.csv"))
