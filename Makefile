@@ -50,7 +50,7 @@ docs: $(VENV)/.has-docs
 	$(RUN) -m sphinx -q -W --conf-dir docs --doctree-dir docs/_build/doctrees . docs/_build/html
 	@echo "Open docs/_build/html/index.html"
 
-figures: $(VENV)/.has-nearkin
+figures: $(VENV)/.has-test
 	$(RUN) docs/draw.py
 
 clean:

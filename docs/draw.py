@@ -10,11 +10,11 @@ HERE = Path(__file__).parent
 
 if __name__ == "__main__":
     pyplot.switch_backend("Agg")
-    for page in "guide.md", "time-series.md":
+    for page in HERE / "guide.md", HERE / "time-series.md", *HERE.glob("jobs/*.md"):
         names = {}
-        *parts, _ = re.split(r"!\[.*\]\((.*)\)", (HERE / page).read_text("utf-8"))
+        *parts, _ = re.split(r"!\[.*\]\((.*)\)", page.read_text("utf-8"))
         for text, picture in zip(parts[::2], parts[1::2], strict=True):
             for example in doctest.DocTestParser().get_examples(text):
                 exec(example.source, names)
-            pyplot.savefig(HERE / picture, dpi=80)
+            pyplot.savefig(page.parent / picture, dpi=80)
             pyplot.close("all")

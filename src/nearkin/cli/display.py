@@ -116,7 +116,7 @@ def print_written(n_rows: int, out: Path | None, as_json: bool) -> None:
     if as_json:
         print_json({"rows": n_rows, "file": out})
     else:
-        print_line(f"Wrote {n_rows:,} rows to {out}.")
+        print_line(f"Wrote {n_rows:,} {'row' if n_rows == 1 else 'rows'} to {out}.")
 
 
 def _print_paragraphs(paragraphs: list[list[str]]) -> None:
