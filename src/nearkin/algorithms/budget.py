@@ -1,7 +1,9 @@
 """The `memory` parameter: what an index may hold besides its rows, and how that is shared out."""
 
+import ctypes
 import math
 import re
+from contextlib import suppress
 from numbers import Real
 
 from nearkin.algorithms.auto_select import Auto
@@ -41,6 +43,12 @@ def size_text(n_bytes: float) -> str:
     rounded = math.ceil(n_bytes / unit) * unit
     power = min((len(str(rounded)) - 1) // 3, len(_PREFIXES))
     return f"{rounded / 1000**power:g}{['', *'kMGT'][power]}B"
+
+
+def release_freed_memory() -> None:
+    """Have glibc give the system what a build has freed. It would keep up to 100 MB of that."""
+    with suppress(AttributeError, OSError, TypeError):  # Another C library.
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _max_auto_bytes(rows: Rows) -> int:

@@ -23,6 +23,7 @@ from nearkin.algorithms.budget import (
     checked_memory,
     exact_within,
     limits_exact_search,
+    release_freed_memory,
     size_text,
 )
 from nearkin.algorithms.devices import check_device, resolved_device
@@ -311,6 +312,8 @@ class IndexConfig:
         # Any other k is calibrated when it is first asked for.
         if calibrator.ef(10) == USE_EXACT and is_auto:
             return build_exact(max_bytes)
+        if self.has_budget:
+            release_freed_memory()
         return RecallTunedSearch(calibrator, approximate, approximate.exact)
 
 

@@ -10,6 +10,7 @@ import math
 import mmap as mapping
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -46,16 +47,21 @@ class ModelFileError(ValueError):
     """
 
 
-def _digest(file: IO[bytes], size: int, version: int) -> bytes:
+def _mapped(file: IO[bytes]) -> mapping.mmap:
+    """Map a whole file, in huge pages where Linux can, since a search reads it at random."""
+    mapped = mapping.mmap(file.fileno(), 0, access=mapping.ACCESS_READ)
+    with suppress(AttributeError, OSError):
+        mapped.madvise(mapping.MADV_HUGEPAGE)
+    return mapped
+
+
+def _digest(mapped: mapping.mmap, size: int, version: int) -> bytes:
     """Give the checksum of a file's first bytes.
 
     It is their SHA-256, by which any release can tell a newer file from a damaged one. That is too
     slow for a large file, where it is the SHA-256 of the XXH3 hashes of its chunks.
     """
-    with (
-        mapping.mmap(file.fileno(), size, access=mapping.ACCESS_READ) as mapped,
-        memoryview(mapped) as data,
-    ):
+    with memoryview(mapped)[:size] as data:
         if version < 3 or size <= _MAX_SHA_BYTES:
             return hashlib.sha256(data).digest()
         chunks = blocks(size, _CHUNK_BYTES)
@@ -84,11 +90,13 @@ def write(
         for array in text, *arrays:
             _write_member(file, array)
         file.flush()
-        file.write(_digest(file, file.tell(), FORMAT_VERSION))
+        with _mapped(file) as mapped:
+            digest = _digest(mapped, file.tell(), FORMAT_VERSION)
+        file.write(digest)
 
 
-def _read_member(file: IO[bytes], end: int, mmap: bool) -> NDArray[Any]:
-    """Read an array. A large one starts at a cache line, or with `mmap` stays in the file."""
+def _read_member(file: IO[bytes], end: int, mapped: mapping.mmap | None) -> NDArray[Any]:
+    """Read an array. A large one starts at a cache line, or stays in the file if that is mapped."""
     start = file.tell()
     if np.lib.format.read_magic(file) == (1, 0):
         shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(file)
@@ -97,10 +105,9 @@ def _read_member(file: IO[bytes], end: int, mmap: bool) -> NDArray[Any]:
         if offset + size > end:
             raise ValueError("an array reaches past the end")
         if size >= _MIN_MAPPED_BYTES and not (is_fortran or dtype.hasobject):
-            if mmap:
-                array = np.asarray(np.memmap(file, dtype, "r", offset, shape))
+            if mapped is not None:
                 file.seek(offset + size)
-                return array
+                return np.ndarray(shape, dtype, mapped, offset)
             data = aligned_zeros((size,), np.uint8)
             file.readinto(data)  # type: ignore[attr-defined]
             return data.view(dtype).reshape(shape)
@@ -108,13 +115,15 @@ def _read_member(file: IO[bytes], end: int, mmap: bool) -> NDArray[Any]:
     return np.lib.format.read_array(file, allow_pickle=False)
 
 
-def _read_members(file: IO[bytes], start: int, end: int, mmap: bool) -> list[NDArray[Any]]:
+def _read_members(
+    file: IO[bytes], start: int, end: int, mapped: mapping.mmap | None
+) -> list[NDArray[Any]]:
     """Read every array between two offsets, in this machine's byte order."""
     members = []
     file.seek(start)
     while file.tell() < end:
         file.seek(-file.tell() % _ALIGNMENT, os.SEEK_CUR)
-        array = _read_member(file, end, mmap)
+        array = _read_member(file, end, mapped)
         # An empty array takes no bytes whatever its shape, from which models size other arrays.
         if math.prod(filter(None, array.shape)) > max(end, _MAX_EMPTY_EXTENT):
             raise ValueError(f"an empty array has the shape {array.shape}")
@@ -131,7 +140,8 @@ def read(path: str | os.PathLike[str], mmap: bool = False) -> tuple[Any, list[ND
         start = file.tell()
         end = file.seek(0, os.SEEK_END) - _DIGEST_BYTES
         file.seek(max(end, 0))
-        if end < start or _digest(file, end, version) != file.read():
+        mapped = _mapped(file)
+        if end < start or _digest(mapped, end, version) != file.read():
             raise ModelFileError(
                 f"{path} is damaged or cut short: its checksum does not match. Copy or save it "
                 "again."
@@ -141,8 +151,10 @@ def read(path: str | os.PathLike[str], mmap: bool = False) -> tuple[Any, list[ND
                 f"{path} has format version {version}, from a newer release; this one reads up to "
                 f"{FORMAT_VERSION}. Upgrade nearkin."
             )
+        if not mmap:
+            mapped.close()
         try:
-            members = _read_members(file, start, end, mmap)
+            members = _read_members(file, start, end, mapped if mmap else None)
             return json.loads(members[0].tobytes()), members[1:]
         except Exception as error:
             raise ModelFileError(f"{path} is not laid out as a model file: {error}") from error

@@ -65,21 +65,28 @@ class Lists(NamedTuple):
 
 
 class Partition(NamedTuple):
-    """Lists before the held-out rows have joined them. Files of formats 1 and 2 hold this."""
+    """Lists before the held-out rows have joined them."""
 
     listed: Int32s  # The positions of the other rows, list by list.
     starts: Int64s  # No list is empty.
     coarse_starts: Int64s  # The first list of each coarse list, and their number; or nothing.
     held_out: Int64s  # Positions.
+    their_lists: Int64s  # The list that each held-out row will join.
 
     @classmethod
     def of(
-        cls, listed: Int32s, sizes: Int64s, coarse_starts: Int64s, held_out: Int64s
+        cls,
+        listed: Int32s,
+        sizes: Int64s,
+        coarse_starts: Int64s,
+        held_out: Int64s,
+        their_lists: Int64s,
     ) -> "Partition":
         """Make a partition from the sizes of its lists, leaving out any that are empty."""
         n_before = np.append(0, np.cumsum(sizes > 0))
         starts = np.append(0, np.cumsum(sizes[sizes > 0]))
-        return cls(listed, starts, np.unique(n_before[coarse_starts]), held_out)
+        their_lists = np.minimum(n_before[their_lists], n_before[-1] - 1)
+        return cls(listed, starts, np.unique(n_before[coarse_starts]), held_out, their_lists)
 
     def lists_by_position(self) -> Int32s:
         """Give the list of each row, or -1 if it is held out."""
@@ -88,8 +95,9 @@ class Partition(NamedTuple):
         lists[self.listed] = np.repeat(np.arange(len(sizes), dtype=np.int32), sizes)
         return lists
 
-    def joined_by_held_out(self, their_lists: Int64s) -> Lists:
+    def joined_by_held_out(self) -> Lists:
         """Put each held-out row at the end of its list, where scans find it."""
+        their_lists = self.their_lists
         order = np.argsort(their_lists, kind="stable")
         ends = self.starts[their_lists[order] + 1]
         positions = np.insert(self.listed, ends, self.held_out[order])

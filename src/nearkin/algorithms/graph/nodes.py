@@ -84,24 +84,32 @@ def _partition(rows: Rows, geometry: Geometry, params: BuildParams) -> Partition
         ranks[block] = (keys & TAG_MASK) << 32 | keys >> 32
 
     quantizer.map_blocks(assign, rows, "Clustering the rows")
+    their_lists = ranks[held_out] >> 32
     ranks[held_out] = centroids.count << 32
     listed = np.argsort(ranks, kind="stable")[: len(rows) - n_held_out].astype(np.int32)
     ranks >>= 32
-    return Partition.of(listed, np.bincount(ranks)[:-1], centroids.coarse_starts, held_out)
+    sizes = np.bincount(ranks)[:-1]
+    return Partition.of(listed, sizes, centroids.coarse_starts, held_out, their_lists)
 
 
-def _centroids(
-    rows: Rows, geometry: Geometry, partition: Partition, list_of_row: Int32s, layout: Layout
+def _centroids_of_rows(
+    rows: Rows, quantizer: ApproxQuantizer, partition: Partition, list_of_row: Int32s
 ) -> Centroids:
-    """Take the mean of each list."""
-    quantizer = geometry.quantizer
+    """Take the mean of each list, where no byte codes are kept."""
     means = ListMeans(np.diff(partition.starts), quantizer.routing_width)
     for part in tracked("Averaging the lists", blocks(len(rows), _SUMMED_VALUES // rows.shape[1])):
         for block, codes in quantizer.map_blocks(lambda *pair: pair, rows[part]):
-            # A residual is what remains of a row itself, whatever the lists were formed by.
-            own = codes.routing_codes
-            means.add(geometry.for_lists(own) if layout.degree else own, list_of_row[part][block])
+            means.add(codes.routing_codes, list_of_row[part][block])
     return Centroids(means.codes(), quantizer.routing_width, partition.coarse_starts)
+
+
+def centroids_of_codes(
+    codes: ApproxCodes, geometry: Geometry, partition: Partition, list_of_code: Int32s
+) -> Centroids:
+    """Take the mean of each list, from the byte codes of all the rows."""
+    width = geometry.quantizer.routing_width
+    means = ListMeans(np.diff(partition.starts), width).add(geometry.for_lists(codes), list_of_code)
+    return Centroids(means.codes(), width, partition.coarse_starts)
 
 
 def _byte_codes(
@@ -122,18 +130,13 @@ def assemble(
     rows: Rows, layout: Layout, geometry: Geometry, partition: Partition, make_edges: EdgeMaker
 ) -> Nodes:
     """Make the centroids and the codes of rows whose lists are settled."""
-    quantizer = geometry.quantizer
+    quantizer, lists = geometry.quantizer, partition.joined_by_held_out()
     list_of_row = partition.lists_by_position()
-    centroids = _centroids(rows, geometry, partition, list_of_row, layout)
-    held_out_codes = _routing_codes(rows, partition.held_out, quantizer)
-    held_out_codes = geometry.for_lists(held_out_codes) if layout.degree else held_out_codes
-    their_lists = centroids.nearest(held_out_codes, 1)[:, 0] & TAG_MASK
-    lists = partition.joined_by_held_out(their_lists)
-    for_search = centroids.rescored(geometry.for_search)
-
     if layout.bits < BYTE_BITS:
+        centroids = _centroids_of_rows(rows, quantizer, partition, list_of_row)
+        for_search = centroids.rescored(geometry.for_search)
         residuals = ResidualCodes.zeros(len(rows), layout.n_axes + 1, layout.bits)
-        list_of_row[partition.held_out], nodes = their_lists, lists.nodes_by_position()
+        list_of_row[partition.held_out], nodes = partition.their_lists, lists.nodes_by_position()
 
         def write(block: slice, codes: ApproxCodeSet) -> None:
             own = codes.routing_codes
@@ -144,12 +147,16 @@ def assemble(
 
     # Codes that only re-rank are made last, once the choice of edges has freed its memory.
     codes = _byte_codes(rows, quantizer, lists, slice(2 if quantizer.grid else 1))
+    centroids = centroids_of_codes(
+        codes.routing_codes, geometry, partition, list_of_row[lists.positions]
+    )
+    del list_of_row
     edges = read_only(make_edges(codes, lists, centroids))
     parts = list(codes.parts)
     if layout.has_full_codes and layout.n_axes and not quantizer.grid:
         parts += _byte_codes(rows, quantizer, lists, slice(1, 2)).parts
     codes = ApproxCodeSet([geometry.for_search(part) for part in parts])
-    return Nodes(layout, geometry, lists, for_search, codes, edges)
+    return Nodes(layout, geometry, lists, centroids.rescored(geometry.for_search), codes, edges)
 
 
 def build_nodes(rows: Rows, params: BuildParams, degree: int | None, max_bytes: float) -> Nodes:

@@ -212,11 +212,13 @@ def renumber_edges(
         node = numbers[old_node]
         if node < 0:
             continue
-        own, degree = renumbered[node], 0
-        for other in edges[old_node]:
-            own[degree] = numbers[other]
-            degree += numbers[other] >= 0 and other != old_node
-        for other in edges[old_node]:
+        own, degree, has_lost = renumbered[node], 0, False
+        for edge in range(np.uint64(edges.shape[1])):
+            other = np.uint32(edges[old_node, edge])
+            own[np.uint64(degree)] = number = numbers[other]
+            degree += (number >= 0) & (other != old_node)
+            has_lost |= number < 0
+        for other in edges[old_node, : edges.shape[1] if has_lost else 0]:
             for onward in edges[other, : edges.shape[1] if numbers[other] < 0 else 0]:
                 is_new = numbers[onward] >= 0 and onward != old_node
                 for edge in range(degree):

@@ -16,7 +16,7 @@ from nearkin.algorithms.base import BuildParams
 from nearkin.algorithms.graph.geometry import Geometry, InnerProductGeometry, fit_geometry
 from nearkin.algorithms.graph.ivf import Centroids, Int32s, Lists, Partition
 from nearkin.algorithms.graph.layout import BYTE_BITS, Layout, fit_axes
-from nearkin.algorithms.graph.nodes import NO_EDGES, EdgeMaker, Nodes, assemble
+from nearkin.algorithms.graph.nodes import NO_EDGES, EdgeMaker, Nodes, assemble, centroids_of_codes
 from nearkin.algorithms.graph.pruning import Edges, renumber_edges
 from nearkin.algorithms.graph.span_scan import Int64s
 from nearkin.algorithms.quantization.approx_codes import (
@@ -25,7 +25,7 @@ from nearkin.algorithms.quantization.approx_codes import (
     ApproxGridCodes,
     ApproxQuantizer,
 )
-from nearkin.algorithms.quantization.codes import N_STATS
+from nearkin.algorithms.quantization.codes import N_STATS, take_codes
 from nearkin.algorithms.quantization.residual_codes import (
     DISTORTIONS,
     WIDTH_MULTIPLE,
@@ -38,6 +38,7 @@ from nearkin.metrics.base import Rows
 from nearkin.simd.byte_ops import DIFFERENCE_WORD
 from nearkin.simd.cpu import CACHE_LINE
 from nearkin.simd.loads import aligned_zeros, round_up
+from nearkin.simd.selection import TAG_MASK
 from nearkin.storage.objects import check_keys, checked_array
 from nearkin.storage.stored_names import EARLY_GRAPH_KEYS, GRAPH_KEYS
 
@@ -105,9 +106,10 @@ def with_rows(nodes: Nodes, rows: Rows, kept: Positions, params: BuildParams) ->
     if min(np.count_nonzero(held_out >= 0), np.count_nonzero(is_listed)) < n_needed:
         return None
     sizes = np.add.reduceat(is_listed, lists.starts[:-1], dtype=np.int64)
-    coarse_starts = nodes.centroids.coarse_starts
+    coarse_starts, their_lists = nodes.centroids.coarse_starts, lists.lists_of(lists.held_out)
+    is_left = held_out >= 0
     partition = Partition.of(
-        new_positions[is_listed], sizes, coarse_starts, held_out[held_out >= 0]
+        new_positions[is_listed], sizes, coarse_starts, held_out[is_left], their_lists[is_left]
     )
     left = pick_lazily(rows, kept)
     quantizer = ApproxQuantizer.fit(left, params, fit_axes(left, params, nodes.layout.n_axes))
@@ -146,14 +148,19 @@ def _from_early_format(state: dict[str, Any], rows: Rows, params: BuildParams) -
     edges = checked_array("graph", state["edges"], np.int32, len(rows), None)
     _check(_is_permutation(positions) and _ascend_from_zero(starts) and starts[-1] < len(rows))
     _check(edges.size and _are_below(edges, len(rows)))
-    listed = positions[: starts[-1]].astype(np.int32)
-    partition = Partition(listed, starts, np.empty(0, np.int64), positions[starts[-1] :])
+    listed, held_out = positions[: starts[-1]].astype(np.int32), positions[starts[-1] :]
+    unknown = np.empty(0, np.int64)
+    partition = Partition(listed, starts, unknown, held_out, unknown)
     quantizer = ApproxQuantizer.fit(rows, params)
+    geometry = fit_geometry(rows, quantizer, params.metric)
+    codes = quantizer.encode_all(rows).routing_codes
+    centroids = centroids_of_codes(codes, geometry, partition, partition.lists_by_position())
+    nearest = centroids.nearest(geometry.for_lists(take_codes(codes, held_out)), 1)
+    del codes
+    partition = partition._replace(their_lists=nearest[:, 0] & TAG_MASK)
     layout = Layout(BYTE_BITS, quantizer.axes.shape[1], True, edges.shape[1])
     make_edges = _renumbering(edges, positions.astype(np.int32), params.n_jobs)
-    return assemble(
-        rows, layout, fit_geometry(rows, quantizer, params.metric), partition, make_edges
-    )
+    return assemble(rows, layout, geometry, partition, make_edges)
 
 
 def _checked_codes(state: Any, n_rows: int, width: int, is_grid: bool = False) -> ApproxCodes:

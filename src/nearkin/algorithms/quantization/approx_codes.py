@@ -27,6 +27,7 @@ from nearkin.algorithms.quantization.codes import (
     Codes,
     block_rows,
     code_product,
+    prefetch_rows,
     read_only_codes,
     take_codes,
     transpose_panel,
@@ -143,13 +144,6 @@ def has_approx_codes(space: Space) -> bool:
     return isinstance(space, NormSpace | InnerProductSpace) and space.metric.p in (1, 2)
 
 
-@inlined
-def _prefetch_rows(table: NDArray[Any], first: int, count: int) -> None:
-    size = table.strides[0]
-    for byte in range(first * size, (first + count) * size, CACHE_LINE):
-        prefetch(table, byte)
-
-
 @record
 class ApproxCodes(Codes):
     """Codes of rows or of queries, for Euclidean distance.
@@ -189,12 +183,12 @@ class ApproxCodes(Codes):
 
     def prefetch_panel(self, first: int) -> None:
         """Start bringing what `write_panel` reads into the cache."""
-        _prefetch_rows(self.packed_codes, first, PANEL_ROWS)
-        _prefetch_rows(self.row_stats, first, PANEL_ROWS)
+        prefetch_rows(self.packed_codes, first, PANEL_ROWS)
+        prefetch_rows(self.row_stats, first, PANEL_ROWS)
 
     def prefetch_row(self, row: int) -> None:
         """Start bringing a row's code into the cache."""
-        _prefetch_rows(self.packed_codes, row, 1)
+        prefetch_rows(self.packed_codes, row, 1)
         prefetch(self.row_stats, row * self.row_stats.strides[0])
 
 

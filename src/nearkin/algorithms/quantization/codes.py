@@ -29,6 +29,7 @@ from nearkin.simd.loads import (
     load,
     load_fields,
     load_words,
+    prefetch,
     round_up,
     store,
 )
@@ -92,6 +93,14 @@ def read_only_codes(codes: Tables) -> Tables:
 def slice_codes(codes: AnyCodes, rows: slice) -> AnyCodes:
     """View a run of rows' codes."""
     return type(codes)(codes.packed_codes[rows], codes.row_stats[rows])
+
+
+@inlined
+def prefetch_rows(table: NDArray[Any], first: int, count: int) -> None:
+    """Start bringing some consecutive rows of a table into the cache."""
+    size = table.strides[0]
+    for byte in range(first * size, (first + count) * size, CACHE_LINE):
+        prefetch(table, byte)
 
 
 @inlined

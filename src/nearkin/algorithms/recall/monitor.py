@@ -38,6 +38,7 @@ _STANDARD_ERRORS = 2.0
 _RECENT_QUERIES = 64  # While a sample grows, the latest so many are also checked on their own.
 _FIRST_SPOT_CHECK = 768
 _SPOT_CHECK_PERIOD = 16_384
+_VALUES_PER_PERIOD = 1 << 26  # A check reads every value, so a larger index makes fewer.
 _SPOT_CHECK_QUERIES = 16
 _LOOKBACK = 256  # An alarm comes late, so this many queries before it are answered again.
 # A small call makes so many exact searches for each of its queries. They take no longer than one,
@@ -110,8 +111,8 @@ class _Sample:
 class RecallMonitor:
     """The effort factor for one k. It holds queries only while it checks them, and is never saved.
 
-    Any thread may call `answer`. All attributes change under `_lock`, and the factor may be read
-    without it. The `DriftDetector` has a rule of its own.
+    Any thread may call `answer`. All attributes but `_period` change under `_lock`, and the factor
+    may be read without it. The `DriftDetector` has a rule of its own.
     """
 
     def __init__(self, recall: float, least_factor: int | None = None) -> None:
@@ -123,6 +124,7 @@ class RecallMonitor:
         self._lock = ProcessLock()
         self._last_settled = 0  # The factor, if one was ever settled.
         self._patience = 1.0
+        self._period = _SPOT_CHECK_PERIOD
         self._start_over()
 
     @classmethod
@@ -147,6 +149,7 @@ class RecallMonitor:
         `n_values`, which tells what a check costs.
         """
         n_queries = queries.shape[0]
+        self._period = _SPOT_CHECK_PERIOD * max(1, n_values // _VALUES_PER_PERIOD)
         n_checks = _CHECKS_ON_FEW_VALUES if n_values <= _FEW_VALUES else _CHECKS
         allowance = n_checks * n_queries if n_queries < _MIN_UNLIMITED else math.inf
         found: Any = None
@@ -315,7 +318,7 @@ class RecallMonitor:
             return
         if is_first:  # The chance errors of a small reference would raise false alarms.
             self.detector.refit(self._patience)
-        self.detector.next_check_after(_SPOT_CHECK_PERIOD)
+        self.detector.next_check_after(self._period)
 
     def _falls_short(self, recalls: Floats) -> bool:
         return bool(recalls.mean() + _STANDARD_ERRORS * standard_error(recalls) < self._recall)

@@ -20,6 +20,7 @@ from nearkin.algorithms.quantization.codes import (
     QuantizedQueries,
     QuantizedRows,
     make_panel,
+    prefetch_rows,
 )
 from nearkin.algorithms.va_file.shortlist import Shortlist
 from nearkin.metrics.base import PAIRS_AT_ONCE, Metric, Pairs, Queries, Rows
@@ -164,24 +165,24 @@ def _filter_panel(
     _, depth, panel_rows = row_codes.panels.shape
     n_tiles = (visit.n_queries + TILE_QUERIES - 1 - _MAX_SINGLE_QUERIES) // TILE_QUERIES
     count = 0
+    if row_codes.makes_panels:  # Transposing reads in an order that the CPU does not foresee.
+        prefetch_rows(row_codes.packed_codes, next_panel * panel_rows, panel_rows)
+    if n_tiles or row_codes.makes_panels:
+        prefetch_rows(row_codes.row_stats, next_panel * panel_rows, panel_rows)
     if n_tiles:
         # Each tile prefetches its share of the next panel, and of this one's full-width codes.
-        # Panels that are made from those codes need the next one's instead.
-        coded_panel = next_panel if row_codes.makes_panels else visit.panel
-        panel_bytes = 0 if row_codes.makes_panels else depth * row_codes.panels.strides[1]
+        panel_bytes = depth * row_codes.panels.strides[1]
         codes_bytes = panel_rows * row_codes.packed_codes.strides[0]
         panel_lines = minimum(panel_bytes // (n_tiles * CACHE_LINE) + 1, _MAX_LINES_PER_TILE)
         codes_lines = minimum(codes_bytes // (n_tiles * CACHE_LINE) + 1, _MAX_LINES_PER_TILE)
-        if workspace.tiles.n_kept:  # Such codes are few enough to stay in the cache.
+        # Codes with kept panels are few enough to stay in the cache.
+        if workspace.tiles.n_kept or row_codes.makes_panels:
             panel_lines = codes_lines = 0
-        stats_bytes = panel_rows * row_codes.row_stats.strides[0]
-        for byte in range(0, stats_bytes, CACHE_LINE):
-            prefetch(row_codes.row_stats, next_panel * stats_bytes + byte)
         for tile in range(n_tiles):
             for line in range(tile * panel_lines, (tile + 1) * panel_lines):
                 prefetch(row_codes.panels, next_panel * panel_bytes + line * CACHE_LINE)
             for line in range(tile * codes_lines, (tile + 1) * codes_lines):
-                prefetch(row_codes.packed_codes, coded_panel * codes_bytes + line * CACHE_LINE)
+                prefetch(row_codes.packed_codes, visit.panel * codes_bytes + line * CACHE_LINE)
             whole = filled(0, TILE_QUERIES, 1)
             slot = tile * TILE_QUERIES
             count = _filter_tile(row_codes, query_codes, workspace, visit, slot, whole, count)
