@@ -87,8 +87,9 @@ def load(path: str | os.PathLike[str], mmap: bool = False) -> Any:
     path : str or path-like
         The file, or the folder of a cluster's model.
     mmap : bool, default=False
-        Whether to leave arrays of 1 MiB or more on disk, memory-mapped. The file must then not be
-        written over in place while the model is in use.
+        Whether to leave arrays of 1 MiB or more on disk, memory-mapped. Processes then share one
+        copy of the rows, and of any graph and codes. The file must not be written over in place
+        while the model is in use.
 
     Returns
     -------

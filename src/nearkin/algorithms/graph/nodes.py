@@ -126,31 +126,35 @@ def _byte_codes(
     return codes.read_only()
 
 
+def _with_residuals(rows: Rows, layout: Layout, geometry: Geometry, partition: Partition) -> Nodes:
+    """Make the centroids and the few-bit codes of a layout with no edges."""
+    quantizer, lists = geometry.quantizer, partition.joined_by_held_out()
+    list_of_row = partition.lists_by_position()
+    centroids = _centroids_of_rows(rows, quantizer, partition, list_of_row)
+    centroids = centroids.rescored(geometry.for_search)
+    residuals = ResidualCodes.zeros(len(rows), layout.n_axes + 1, layout.bits)
+    list_of_row[partition.held_out], nodes = partition.their_lists, lists.nodes_by_position()
+
+    def write(block: slice, codes: ApproxCodeSet) -> None:
+        own = codes.routing_codes
+        write_residuals(residuals, nodes[block], own, centroids.codes, list_of_row[block])
+
+    quantizer.map_blocks(write, rows, "Encoding the rows")
+    return Nodes(layout, geometry, lists, centroids, read_only_codes(residuals), NO_EDGES)
+
+
 def assemble(
     rows: Rows, layout: Layout, geometry: Geometry, partition: Partition, make_edges: EdgeMaker
 ) -> Nodes:
     """Make the centroids and the codes of rows whose lists are settled."""
-    quantizer, lists = geometry.quantizer, partition.joined_by_held_out()
-    list_of_row = partition.lists_by_position()
     if layout.bits < BYTE_BITS:
-        centroids = _centroids_of_rows(rows, quantizer, partition, list_of_row)
-        for_search = centroids.rescored(geometry.for_search)
-        residuals = ResidualCodes.zeros(len(rows), layout.n_axes + 1, layout.bits)
-        list_of_row[partition.held_out], nodes = partition.their_lists, lists.nodes_by_position()
-
-        def write(block: slice, codes: ApproxCodeSet) -> None:
-            own = codes.routing_codes
-            write_residuals(residuals, nodes[block], own, for_search.codes, list_of_row[block])
-
-        quantizer.map_blocks(write, rows, "Encoding the rows")
-        return Nodes(layout, geometry, lists, for_search, read_only_codes(residuals), NO_EDGES)
-
+        return _with_residuals(rows, layout, geometry, partition)
+    quantizer, lists = geometry.quantizer, partition.joined_by_held_out()
     # Codes that only re-rank are made last, once the choice of edges has freed its memory.
     codes = _byte_codes(rows, quantizer, lists, slice(2 if quantizer.grid else 1))
     centroids = centroids_of_codes(
-        codes.routing_codes, geometry, partition, list_of_row[lists.positions]
+        codes.routing_codes, geometry, partition, partition.lists_by_position()[lists.positions]
     )
-    del list_of_row
     edges = read_only(make_edges(codes, lists, centroids))
     parts = list(codes.parts)
     if layout.has_full_codes and layout.n_axes and not quantizer.grid:
