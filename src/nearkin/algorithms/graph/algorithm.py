@@ -57,9 +57,9 @@ from nearkin.simd.selection import NO_KEY, TAG_MASK, Keys, empty_keys
 # twenty times less in a scanned list than at the end of an edge.
 _EF_PER_LIST = 3
 _MAX_NPROBE = 12
-_MAX_COARSE_NPROBE = 6  # Lists that are too many to route flat are too many for the cache as well.
+_MAX_COARSE_NPROBE = 4  # Lists that are too many to route flat are too many for the cache as well.
 _MAX_SPARE = 8  # The places in a beam beyond its ef.
-_EF_PER_EXPANSION = 16
+_EF_PER_EXPANSION = 8
 # With no edges, ef is the number of lists, each of which earns so many finalists.
 _FINALISTS_PER_LIST = {4: 0.25, 2: 0.5, 1: 2.0}  # By the bits of the codes.
 
@@ -353,7 +353,7 @@ class Graph(ApproximateAlgorithm):
             visited[nodes.lists.held_out] = EXCLUDED
         # If the lists were scanned on the codes of the search, their nodes need no second score.
         scans_are_final = self._codes.search_codes is self._codes.routing_codes
-        degree, width = nodes.layout.degree + BACK_EDGES, 1 + ef // _EF_PER_EXPANSION
+        degree, width = nodes.layout.degree + BACK_EDGES, max(1, ef // _EF_PER_EXPANSION)
         expand = partial(
             search_beams,
             self._search_codes,
