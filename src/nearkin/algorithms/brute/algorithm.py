@@ -11,6 +11,7 @@ from nearkin.algorithms.brute.filtered import FilteredScan
 from nearkin.algorithms.brute.precomputed import Precomputed, PythonScan
 from nearkin.algorithms.brute.unfiltered import UnfilteredScan
 from nearkin.algorithms.inverted.algorithm import InvertedIndex
+from nearkin.algorithms.inverted.exact_products import ExactProducts, suits_exact_products
 from nearkin.metrics.binary import SetSpace
 from nearkin.metrics.custom import Compiled, FunctionSpace, PrecomputedSpace
 from nearkin.metrics.dtw import DTWSpace
@@ -38,7 +39,8 @@ class BruteForce(AlgorithmSpec):
                 return PythonScan(rows, space)
             return UnfilteredScan(read_only(np.ascontiguousarray(rows, np.float64)), params)
         if sparse.issparse(rows):
-            return InvertedIndex(rows, params)
+            is_small = suits_exact_products(rows, params.metric)
+            return (ExactProducts if is_small else InvertedIndex)(rows, params)
         if isinstance(space, NormSpace | InnerProductSpace):
             return FilteredScan(rows, params)
         if isinstance(space, DTWSpace):

@@ -53,6 +53,12 @@ class KeptTotals(NamedTuple):
 
 
 @inlined
+def most_seeds(k: int) -> int:
+    """Give the largest number of seeds that counts as about k."""
+    return k + k // 4 + 2
+
+
+@inlined
 def seed_cutoff(values: Floats32, start: int, stop: int, k: int) -> np.float32:
     """Find by bisection a cutoff that about k of the totals between two flat offsets are within."""
     infinity = np.float32(np.inf)
@@ -73,7 +79,7 @@ def seed_cutoff(values: Floats32, start: int, stop: int, k: int) -> np.float32:
             counts = where(load(values, at, PANEL_ROWS) <= middle, counts + 1, counts)
         count = lane_sum(counts)
         low, high = (middle, high) if count < k else (low, middle)
-        if k <= count <= k + k // 4 + 2:
+        if k <= count <= most_seeds(k):
             break
     return np.float32(high)
 

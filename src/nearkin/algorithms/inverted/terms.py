@@ -91,7 +91,7 @@ class Vocabulary(NamedTuple):
 
 
 @inlined
-def _slot_of(table: NDArray[np.uint32], column: int) -> int:
+def slot_of(table: NDArray[np.uint32], column: int) -> int:
     """Give the slot that holds a column, or else the empty one where it belongs."""
     slot = np.int64((np.uint64(column) * _GOLDEN >> _HALF) * np.uint64(table.shape[0]) >> _HALF)
     while (table[slot, 0] != column) & (table[slot, 0] != NO_TERM):
@@ -102,7 +102,7 @@ def _slot_of(table: NDArray[np.uint32], column: int) -> int:
 @kernel
 def _fill_table(columns: NDArray[np.int32], table: NDArray[np.uint32]) -> None:
     for term in range(columns.shape[0]):
-        slot = _slot_of(table, columns[term])
+        slot = slot_of(table, columns[term])
         table[slot, 0], table[slot, 1] = columns[term], term
 
 
@@ -115,7 +115,7 @@ def fill_terms(
     starts, columns, values = matrix
     terms, weights, sizes = term_weights
     for at in range(np.uint64(starts[0]), np.uint64(starts[n_rows])):
-        term = np.int64(table[_slot_of(table, columns[at]), 1] if table.shape[0] else columns[at])
+        term = np.int64(table[slot_of(table, columns[at]), 1] if table.shape[0] else columns[at])
         if values[at] < 0 and kind != JACCARD and term != NO_TERM:
             term = term + n_columns if is_signed else np.int64(NO_TERM)
         terms[at] = term
