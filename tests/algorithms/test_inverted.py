@@ -21,23 +21,39 @@ METRICS = ["cosine", "euclidean", "manhattan", "jaccard", "inner_product", "corr
     ("n_rows", "n_columns", "length"), [(1, 5, 2), (65, 9000, 3), (700, 30, 2), (4500, 300, 9)]
 )
 def test_search_equals_the_oracle(metric, signed, n_rows, n_columns, length):
+    """Products with few rows are summed exactly, unless the algorithm is named."""
     rng = np.random.default_rng(0)
     rows = documents(rng, n_rows, n_columns, length, signed).astype(np.float32)
     queries = sparse.vstack(
         [documents(rng, 10, n_columns, length, True), rows[:3], 0 * rows[:1]], "csr"
     )
     matrix = oracle.distances(queries, rows, metric)
-    index = nk.Index(rows, metric)
-    assert index.algorithm == "inverted"
-    for k in {1, min(10, n_rows), min(300, n_rows), n_rows}:
-        oracle.assert_nearest(index.search(queries, k), matrix, k)
-    for radii in matrix[:, 0], np.sort(matrix)[:, min(5, n_rows - 1)]:
-        oracle.assert_within(index.within(queries, radii), matrix, radii)
-    allowed = np.arange(0, n_rows, 2)
-    k = min(10, len(allowed))
-    oracle.assert_nearest(
-        index.search(queries.toarray(), k, allow=allowed), matrix[:, allowed], k, allowed
+    has_two_ways = metric in ("cosine", "inner_product") and n_rows < 1000
+    for algorithm in ["auto", "inverted"] if has_two_ways else ["auto"]:
+        index = nk.Index(rows, metric, algorithm=algorithm)
+        assert index.algorithm == "inverted"
+        for k in {1, min(10, n_rows), min(300, n_rows), n_rows}:
+            oracle.assert_nearest(index.search(queries, k), matrix, k)
+        for radii in matrix[:, 0], np.sort(matrix)[:, min(5, n_rows - 1)]:
+            oracle.assert_within(index.within(queries, radii), matrix, radii)
+        allowed = np.arange(0, n_rows, 2)
+        k = min(10, len(allowed))
+        found = index.search(queries.toarray(), k, allow=allowed)
+        oracle.assert_nearest(found, matrix[:, allowed], k, allowed)
+
+
+@pytest.mark.parametrize("metric", ["cosine", "inner_product"])
+@pytest.mark.parametrize(("scale", "query_scale"), [(1e55, 1e55), (1e-55, 1e-55), (1, 1e-170)])
+def test_few_rows_beyond_the_range_of_float32_and_queries_that_underflow(
+    metric, scale, query_scale
+):
+    rng = np.random.default_rng(3)
+    rows, queries = (
+        documents(rng, 200, 30, 5, True) * scale,
+        documents(rng, 20, 30, 5) * query_scale,
     )
+    expected = nk.Index(rows.toarray(), metric).search(queries.toarray(), 7)
+    np.testing.assert_array_equal(nk.Index(rows, metric).search(queries, 7), expected)
 
 
 @pytest.mark.parametrize("metric", METRICS)
@@ -212,5 +228,5 @@ def test_products_of_rows_longer_and_shorter_than_a_window(metric):
     densities = rng.choice([0.003, 0.05, 0.08, 0.6], (130, 1))
     dense = rng.normal(size=(130, 400)) * (rng.random((130, 400)) < densities)
     rows, queries = sparse.csr_array(dense[:100]), sparse.csr_array(dense[100:])
-    found = nk.Index(rows, metric).search(queries, 30)
+    found = nk.Index(rows, metric, algorithm="inverted").search(queries, 30)
     oracle.assert_nearest(found, oracle.distances(queries, rows, metric), 30)

@@ -150,7 +150,7 @@ def _for_norm(rows: Rows, space: Space, params: BuildParams) -> Algorithm:
             tree_pays = n_rows > MAX_BRUTE_ROWS and trials.is_cheaper(affordable)
         return tree if tree_pays else best
 
-    cycles = partial(costs.float_scan_cycles, metric, n_rows, n_columns)
+    cycles = partial(costs.brute_cycles, metric, n_rows, n_columns)
     scan = Plan(FilteredScan.name, _SCAN, partial(FilteredScan, rows, params), 0.0, cycles)
     call_queries = costs.panel_cycles(n_rows, n_columns) / cycles(USUAL_K)
     if suits_row_dots(metric, n_rows, n_columns):

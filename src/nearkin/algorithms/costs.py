@@ -7,11 +7,13 @@ The `auto` benchmark shows how good those choices are.
 import math
 from typing import NamedTuple
 
-from nearkin.metrics.base import Metric
+from nearkin.metrics.base import Metric, ScalarMetric
 from nearkin.simd.cpu import INSTRUCTION_SET
 
 _CACHE_BYTES = 1 << 22
 _QUERY_CYCLES, _COLLECT_CYCLES = 400, 25  # What a scan spends on any query, and on a row it keeps.
+_FINALIZE_CYCLES = 14  # A root, and under cosine distance a division.
+_MAX_EXACT_TILE_VALUES = 1 << 19  # Their rows are kept as float64, and must stay in cache.
 MIN_BUILD_CYCLES = 1e5  # No structure costs less, for the Python around its kernels.
 
 
@@ -89,11 +91,26 @@ def _code_tile_cycles(metric: Metric, n_columns: int, width: int) -> float:
 
 
 def float_scan_cycles(metric: Metric, n_rows: int, n_columns: int, k: int) -> float:
-    """Give the cycles of one query of `brute`."""
+    """Give the cycles of one query of `brute`, by its filter."""
     work = 1 if metric.p == 2 else 1.6 if metric.p in (1, math.inf) else 8
     tiles = n_rows * (SPEEDS.pair_cycles + work * float_filter_cycles(n_columns))
     n_passing = k + expected_insertions(n_rows // 64, k)  # The seeds, and those after them.
     return _QUERY_CYCLES + tiles + n_passing * (_COLLECT_CYCLES + measure_cycles(metric, n_columns))
+
+
+def exact_tile_cycles(metric: Metric, n_rows: int, n_columns: int, k: int) -> float:
+    """Give the cycles of one query of `ExactTiles`, or infinity if it does not take the rows."""
+    if isinstance(metric, ScalarMetric) or (n_rows + 32) * n_columns > _MAX_EXACT_TILE_VALUES:
+        return math.inf
+    n_operations = 2 if metric.on_unit_rows or metric.is_inner_product() else 3
+    row_cycles = _FINALIZE_CYCLES + n_operations * n_columns / SPEEDS.floats
+    return _QUERY_CYCLES + n_rows * row_cycles + k * _COLLECT_CYCLES
+
+
+def brute_cycles(metric: Metric, n_rows: int, n_columns: int, k: int) -> float:
+    """Give the cycles of one query of `brute`, in the cheaper of its two ways."""
+    shape = metric, n_rows, n_columns, k
+    return min(float_scan_cycles(*shape), exact_tile_cycles(*shape))
 
 
 def panel_cycles(n_rows: int, n_columns: int) -> float:

@@ -1,5 +1,6 @@
 """Brute force: filter every pair in float32 tiles, and measure the few that pass."""
 
+import math
 from functools import partial
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import DenseRows
 from nearkin._utils.threads import ProcessLock, cached_property
+from nearkin.algorithms import costs
 from nearkin.algorithms.base import (
     Algorithm,
     Block,
@@ -19,6 +21,7 @@ from nearkin.algorithms.base import (
     empty_pairs,
     run_query_blocks,
 )
+from nearkin.algorithms.brute.exact_tiles import ExactTiles
 from nearkin.algorithms.brute.first_use import has_earned_filter
 from nearkin.algorithms.brute.row_dots import find_by_row_dots
 from nearkin.algorithms.brute.seeds import KeptTotals, choose_seeds, take_passing
@@ -37,17 +40,19 @@ from nearkin.algorithms.brute.tiles import (
 from nearkin.algorithms.brute.unfiltered import UnfilteredScan
 from nearkin.algorithms.collector import Collector
 from nearkin.algorithms.quantization.scaler import (
+    COLUMN_MULTIPLE,
     QUICK_SAMPLE_ROWS,
     Float32Scaler,
     fit_scaler,
     squared_length,
 )
+from nearkin.algorithms.query_runs import find_in_runs, suits_runs
 from nearkin.algorithms.rows import coprime_step
 from nearkin.metrics.base import FLOAT32, PAIRS_AT_ONCE, Metric, Pairs, Queries, Rows
 from nearkin.simd.across import lowest_bit
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import filled, minimum
-from nearkin.simd.loads import aligned_zeros, kernel_rows
+from nearkin.simd.loads import aligned_zeros, kernel_rows, round_up
 
 _MAX_SINGLE_QUERIES = 2  # So few are quicker in tiles of their own.
 _KEEP, _SEEDS, _REST = range(3)  # The passes of `_scan`.
@@ -56,6 +61,7 @@ _MANY_PASSING = 8  # A kept panel is filtered again if over one in this many of 
 _MAX_UNFILTERED_QUERIES = 2
 _MIN_FILTERED_ROWS, _MAX_UNFILTERED_ROWS = 64, 192
 _MAX_UNFILTERED_WORK = 1 << 19  # A larger batch on so few rows is worth compiling the filter.
+_MIN_TILE_QUERIES, _MIN_TILE_WORK = 12, 1 << 12  # Less does not repay the set-up of exact tiles.
 _MAX_KEPT_VALUES = 1 << 21  # Steps keep their panels from one call to the next, up to this size.
 _MAX_PREPARED_VALUES = 1 << 24  # Beyond, `find` is quicker, as its threads can share the rows.
 
@@ -208,16 +214,19 @@ def _scan(
 class FilteredScan(Algorithm):
     """Exact search under a norm or the inner product, by filtering every row.
 
-    It never changes, but for what it makes on first use: the scaler, and the kept panels.
+    It never changes, but for what it makes on first use: the scaler, and the kept panels. Few
+    rows, or a k that is a large share of them, are measured without a filter.
     """
 
     name = "brute"
 
     def __init__(self, rows: Rows, params: BuildParams, may_keep_panels: bool = True) -> None:
         super().__init__(rows, params)
-        self._max_kept_values = _MAX_KEPT_VALUES if may_keep_panels else 0
         self._unfiltered = UnfilteredScan(rows, params)
         self._n_panels = -(-len(rows) // PANEL_ROWS)
+        n_kept_values = self._n_panels * PANEL_ROWS * round_up(rows.shape[1], COLUMN_MULTIPLE)
+        self._may_keep_panels = may_keep_panels
+        self._keeps_panels = may_keep_panels and n_kept_values <= _MAX_KEPT_VALUES
         self._panel_step = coprime_step(self._n_panels)
         self._panels: Panels | None = None  # Set once, under the lock.
         self._panels_lock = ProcessLock()
@@ -228,6 +237,10 @@ class FilteredScan(Algorithm):
         """Fitted on first use, as small or seldom searched blocks of rows never need it."""
         return fit_scaler(self._rows, self._params.metric, QUICK_SAMPLE_ROWS)
 
+    @cached_property
+    def _exact_tiles(self) -> ExactTiles:
+        return ExactTiles(self._rows, self._params)
+
     def _filter_pays(self, n_queries: int, keeps_panels: bool) -> bool:
         """Tell whether filtering is quicker than measuring every pair."""
         has_enough_queries = keeps_panels or n_queries > _MAX_UNFILTERED_QUERIES
@@ -237,17 +250,36 @@ class FilteredScan(Algorithm):
         )
         return has_enough_queries and (n_rows > _MAX_UNFILTERED_ROWS or is_large_job)
 
+    def _suits_tiles(self, n_queries: int, k: int, filter_pays: bool) -> bool:
+        """Tell whether exact tiles are the quickest way, once their rows are transposed."""
+        if not self._may_keep_panels or n_queries * self._rows.size < _MIN_TILE_WORK:
+            return False
+        shape = self._params.metric, len(self._rows), self._rows.shape[1], k
+        other_cycles = costs.float_scan_cycles(*shape) if filter_pays else math.inf
+        return costs.exact_tile_cycles(*shape) < other_cycles
+
     def find(self, queries: DenseRows, request: SearchRequest) -> SearchResult:
         if found := find_by_row_dots(self._rows, self._params, queries, request):
             return found
+        n_queries, k = len(queries), request.capacity if request.radii is None else 1
+        filter_pays = self._filter_pays(n_queries, keeps_panels=False)
+        suits_tiles = n_queries >= _MIN_TILE_QUERIES and self._suits_tiles(
+            n_queries, k, filter_pays
+        )
         if not (
-            self._filter_pays(len(queries), keeps_panels=False)
+            (filter_pays or suits_tiles)
             and has_earned_filter(
-                self._params.metric, len(queries), request.capacity, self._rows.shape
+                self._params.metric, n_queries, request.capacity, self._rows.shape
             )
         ):
             return self._unfiltered.find(queries, request)
+        find = self._exact_tiles.find if suits_tiles else self._find_by_filter
+        if self._keeps_panels and suits_runs(self._rows.nbytes, n_queries, request):
+            steps = self._exact_tiles.steps if suits_tiles else self._filter_steps
+            return find_in_runs(steps, find, self._rows, queries, request, self._params.n_jobs)
+        return find(queries, request)
 
+    def _find_by_filter(self, queries: DenseRows, request: SearchRequest) -> SearchResult:
         def search_block(block: Block, collector: Collector) -> None:
             targets = as_float64(queries[block])
             self._scan_step(targets, collector, self._empty_panels(1))(len(targets))
@@ -261,12 +293,14 @@ class FilteredScan(Algorithm):
     def steps(self, queries: Queries, collector: Collector) -> list[Step] | None:
         if self._rows.size > _MAX_PREPARED_VALUES:
             return None
-        keeps_panels = (
-            self._n_panels * PANEL_ROWS * len(self._scaler.center) <= self._max_kept_values
-        )
-        if not self._filter_pays(len(queries), keeps_panels):
-            return self._unfiltered.steps(queries, collector)
-        panels = self._all_panels() if keeps_panels else self._empty_panels(1)
+        n_queries = len(queries)
+        filter_pays = self._filter_pays(n_queries, self._keeps_panels)
+        if self._suits_tiles(n_queries, collector.k or 1, filter_pays):
+            return self._exact_tiles.steps(queries, collector)
+        return (self._filter_steps if filter_pays else self._unfiltered.steps)(queries, collector)
+
+    def _filter_steps(self, queries: Queries, collector: Collector) -> list[Step]:
+        panels = self._all_panels() if self._keeps_panels else self._empty_panels(1)
         return [self._scan_step(queries, collector, panels)]
 
     def _empty_panels(self, n_slots: int) -> Panels:

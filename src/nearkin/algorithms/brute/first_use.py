@@ -2,7 +2,8 @@
 
 The filter's kernel takes seconds to compile and milliseconds to load, and saves a tiny call less
 than a millisecond. So it is used once the calls so far would have repaid its loading, by the ski
-rental rule. The answers are the same either way. The `commands` benchmark bears on the constants.
+rental rule, and so are the exact tiles. The answers are the same either way. The `commands`
+benchmark bears on the constants.
 """
 
 from collections import Counter
@@ -19,6 +20,7 @@ _work_done: Counter[type[Metric]] = Counter()
 def has_earned_filter(metric: Metric, n_queries: int, k: int, shape: tuple[int, ...]) -> bool:
     """Count a call for the k nearest of rows of some shape, and tell whether to filter them."""
     (n_rows, n_columns), kind = shape, type(metric)
+    work = n_queries * n_rows * n_columns
     if 2 * k < n_rows:  # The k nearest are measured anyway, so otherwise a filter saves little.
-        _work_done[kind] += max(n_queries * n_rows * n_columns, _MIN_CALL_WORK)
-    return _work_done[kind] >= _LOADING_WORK
+        _work_done[kind] += max(work, _MIN_CALL_WORK)
+    return max(work, _work_done[kind]) >= _LOADING_WORK

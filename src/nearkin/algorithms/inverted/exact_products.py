@@ -1,9 +1,9 @@
 """Cosine distance and the inner product on a few sparse rows, summed exactly along posting lists.
 
 A query's columns are ascending. So adding its posting lists in float64, one after another, sums
-each row's product in column order, and gives the bits of the dense sum. Unlike the bounds in `scan`,
-these need no second measurement, which on few rows is most of a search. But no list is skipped, and
-each query passes over all the rows. The `one_off` benchmark bears on the constants.
+each row's product in column order, and gives the bits of the dense sum. Unlike the bounds in
+`scan`, these need no second measurement, which on few rows is most of a search. But no list is
+skipped, and each query passes over all the rows. The `one_off` benchmark bears on the constants.
 """
 
 import math
@@ -168,7 +168,7 @@ def suits_exact_products(rows: SparseRows, metric: Metric) -> bool:
     sizes = np.abs(rows.data)
     low, high = float(sizes.min(initial=1)), float(sizes.max(initial=1))
     is_product = metric.on_unit_rows or metric.is_inner_product()
-    return is_product and 1 / _MAX_SIZE < low and high < _MAX_SIZE
+    return is_product and low > 1 / _MAX_SIZE and high < _MAX_SIZE
 
 
 class ExactProducts(Algorithm):

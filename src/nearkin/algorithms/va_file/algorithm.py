@@ -36,6 +36,7 @@ from nearkin.algorithms.quantization.grid_codes import GridQuantizer
 from nearkin.algorithms.quantization.inner_product_codes import InnerProductQuantizer
 from nearkin.algorithms.quantization.pca import MAX_PROJECTED_WIDTH
 from nearkin.algorithms.quantization.scaler import COLUMN_MULTIPLE, restored_scaler, scaler_state
+from nearkin.algorithms.query_runs import find_in_runs, suits_runs
 from nearkin.algorithms.rows import are_bytes, coprime_step, pick_lazily
 from nearkin.algorithms.va_file.scan import (
     PAIR_BATCH,
@@ -61,6 +62,7 @@ _BLOCK_BYTES = 1 << 23
 # whose totals stay in cache too, in blocks that are large beside their Python. See `one_off`.
 _MAX_SEEDED_BYTES = 1 << 21
 _SEEDED_RUN, _MAX_SEEDED_BLOCK, _SEEDED_BLOCK_BYTES = 4 * TILE_QUERIES, 8192, 1 << 22
+_MAX_RUN_ROWS = 4096  # On more rows, speculating saves more than `find_in_runs` does.
 _MIN_BLOCK_WORK = 1 << 24  # In pairs times columns; less is not worth a thread.
 # A wrong guess at a bound costs a second scan, which only a batch of so many results can afford.
 _MIN_SPECULATIVE_RESULTS = 20_000
@@ -194,6 +196,13 @@ class VAFile(Algorithm):
         )
 
     def find(self, queries: DenseRows, request: SearchRequest) -> SearchResult:
+        has_few_rows = len(self._rows) <= _MAX_RUN_ROWS and self._n_kept(request.capacity)
+        if has_few_rows and suits_runs(self._rows.size, len(queries), request):
+            n_jobs = self._params.n_jobs
+            return find_in_runs(self.steps, self._find, self._rows, queries, request, n_jobs)
+        return self._find(queries, request)
+
+    def _find(self, queries: DenseRows, request: SearchRequest) -> SearchResult:
         if request.radii is None and request.capacity > _MAX_K:
             return self._brute.find(queries, request)
         result, abandoned = self.find_by_codes(queries, request)
