@@ -37,6 +37,7 @@ _SPARE_AXES = 16
 _PARTS = 4  # A fixed number, so that the rounding does not depend on the number of threads.
 # Codes let through the rows whose squared distance is up to this many times the worst one.
 _CODE_SLACK = 1.05
+_PASSING_EXPONENT = 0.3  # Fitted to the `dense` benchmark.
 
 
 class Projected(NamedTuple):
@@ -142,6 +143,8 @@ def _cheapest_width(
         shortfall -= added[queries] @ added[rows].T
         remainders = np.sqrt(np.maximum(squares, 0))
         passing = np.mean(np.outer(remainders[queries], remainders[rows]) >= shortfall)
+        if speeds is None:  # An exact scan of many rows soon has a far smaller worst distance.
+            passing *= (_MIN_ROWS / n_rows) ** _PASSING_EXPONENT
         cycles[width] = (
             costs.code_filter_cycles(width, speeds)
             + passing * costs.full_bound_cycles(n_columns, speeds)
