@@ -33,24 +33,26 @@ def _first(workload: Workload, n_rows: int | None, n_queries: int | None = None)
     return workload._replace(rows=workload.rows[:n_rows], queries=workload.queries[:n_queries])
 
 
-def _search(workload: Workload, k: int = K) -> Callable[[], Any]:
+def _search(workload: Workload, k: int = K, copy: bool = True) -> Callable[[], Any]:
     """Give a function that builds and searches, once its answers have passed a float64 scan's."""
 
     def search() -> Any:
-        return nk.Index(workload.rows, workload.metric).search(workload.queries, k)
+        return nk.Index(workload.rows, workload.metric, copy=copy).search(workload.queries, k)
 
     n_checked = min(_MAX_CHECKED_QUERIES, 3 + _MIN_CHECKED_PAIRS // workload.rows.shape[0])
     check_answers(workload, search(), n_checked)
     return search
 
 
-def _against_faiss(work: str, workload: Workload, at_least: float, k: int = K) -> Job:
+def _against_faiss(
+    work: str, workload: Workload, at_least: float, k: int = K, copy: bool = True
+) -> Job:
     """`faiss.knn` builds nothing and copies nothing. Rows under cosine have length 1 already."""
     import faiss
 
     kind = faiss.METRIC_INNER_PRODUCT if workload.metric == "cosine" else faiss.METRIC_L2
     knn = partial(faiss.knn, workload.queries, workload.rows, k, kind)
-    return Job(work, _search(workload, k), {"faiss.knn": knn}, at_least)
+    return Job(work, _search(workload, k, copy), {"faiss.knn": knn}, at_least)
 
 
 def few_queries() -> Iterator[Job]:
@@ -61,7 +63,9 @@ def few_queries() -> Iterator[Job]:
     for workload in _first(embeddings, 100_000), large:
         for n_queries in 10, 30, 100:
             work = f"{n_queries} queries to {len(workload.rows):,} embeddings"
-            yield _against_faiss(work, _first(workload, None, n_queries), 1)
+            few = _first(workload, None, n_queries)
+            yield _against_faiss(work, few, 1)
+            yield _against_faiss(f"{work}, copy=False", few, 1, copy=False)
     yield _against_faiss("1,000 queries to 300,000 embeddings, k=1,000", large, 3, 1000)
 
 
@@ -124,14 +128,14 @@ def points() -> Iterator[Job]:
         yield Job(f"RadiusNeighborsRegressor({radius}) on 67,000 cities", ours, theirs, 3)
 
     def within(radius: float) -> Any:
-        return nk.Index(cities.rows).within(cities.queries, radius)[1]
+        return nk.Index(cities.rows).within(cities.queries, radius)
 
     def by_napf(radius: float, leaf: int) -> Any:
         tree = napf.KDT(cities.rows, leaf_size=leaf, nthread=CORES)
-        return tree.radius_search(cities.queries, radius**2, True, nthread=CORES)[0]
+        return tree.radius_search(cities.queries, radius**2, True, nthread=CORES)
 
     for radius in 0.002, 0.02:
-        if list(map(len, within(radius))) != list(map(len, by_napf(radius, 16))):
+        if list(map(len, within(radius)[0])) != list(map(len, by_napf(radius, 16)[0])):
             raise AssertionError("napf found other rows")
         theirs = {f"napf: {leaf}": partial(by_napf, radius, leaf) for leaf in (16, 32)}
         yield Job(f"cities within {radius}", partial(within, radius), theirs, 2)

@@ -42,7 +42,7 @@ def test_codes_come_before_their_projection():
     rows = manifold(20_000, 256)
     index = nk.Index(rows)
     assert in_use(index).name == "brute"
-    index.search(rows[:100], 3)
+    index.search(rows[:200], 3)
     assert in_use(index).quantizer.pca is None
     assert algorithm_of(index).for_queries(20_000).quantizer.pca is not None
 

@@ -25,7 +25,7 @@ def test_rows_of_every_shape_and_of_extreme_lengths(metric, monkeypatch):
     monkeypatch.setattr(row_dots, "_MIN_PART_WORK", 1)  # and takes two threads.
     n_answered = 0
     for shape in SHAPES:
-        rows, queries = rows_and_queries(np.random.default_rng(0), shape, 2100, 7, 70)
+        rows, queries = rows_and_queries(np.random.default_rng(0), shape, 2100, 37, 70)
         rows[:4] = queries[0] * np.array([[0], [1e-40], [1e40], [1 + 1e-12]])
         if found := find(rows, queries, metric, SearchRequest(6)):
             oracle.assert_nearest(found[:2], oracle.distances(queries, rows, metric), 6)

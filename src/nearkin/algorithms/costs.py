@@ -133,7 +133,7 @@ def narrow_tree_cycles(metric: Metric, n_columns: int, k: int) -> float:
 
 def code_build_cycles(n_rows: int, n_columns: int, width: int) -> float:
     """Give the cycles of encoding the rows for `va_file`, and of any projection to fewer bytes."""
-    cycles = 5e5 + n_rows * (120 + 1.6 * n_columns)
+    cycles = 5e5 + n_rows * (120 + 3.5 * n_columns)
     if width < n_columns:  # Fitting the axes costs about as much as projecting so many rows.
         cycles += (n_rows + 30_000) * (n_columns + projection_cycles(n_columns, width))
     return cycles

@@ -3,46 +3,17 @@
 from typing import Any
 
 import numpy as np
-from numba.core import cgutils
-from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats32
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.cpu import FLOAT32_LANES, TILE_REGISTERS
-from nearkin.simd.lanes import Lanes, LanesType, filled, shuffle
+from nearkin.simd.lanes import Lanes, filled
 from nearkin.simd.loads import aligned_zeros, load, load_column, round_up, store
 
 TILE_ROWS = 3 * TILE_REGISTERS
 _MAX_SINGLE_ROWS = 2  # So few are quicker in tiles of their own.
 _PANEL_WIDTH = 2 * FLOAT32_LANES  # Narrow panels waste little on padding.
-
-
-@intrinsic
-def stack(typing: Any, rows: Any) -> Any:
-    """Make one block of a tuple of rows of lanes."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        blocks = cgutils.unpack_tuple(builder, arguments[0], rows.count)
-        return cgutils.pack_array(builder, [builder.extract_value(block, 0) for block in blocks])
-
-    return LanesType(rows.dtype.dtype, rows.count, rows.dtype.width)(rows), generate
-
-
-@intrinsic
-def row_sums(typing: Any, block: Any) -> Any:
-    """Add up each row of a block of floats, whose width is a power of two, into a column."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        sums = []
-        for row in cgutils.unpack_tuple(builder, arguments[0], block.height):
-            while (half := row.type.count // 2) > 0:
-                halves = (shuffle(builder, row, row, range(at, at + half)) for at in (0, half))
-                row = builder.fadd(*halves)
-            sums.append(row)
-        return cgutils.pack_array(builder, sums)
-
-    return LanesType(block.dtype, block.height, 1)(block), generate
 
 
 @inlined

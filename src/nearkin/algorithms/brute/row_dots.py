@@ -1,9 +1,9 @@
 """The filter of `brute` for a few queries to wide rows: dot products with the rows as they are.
 
 Centring and transposing a row for the tiles costs as much as thirty dot products. So here the
-lanes of a vector are columns, and the rows are read once, where they lie. Each thread takes some of
-the rows. Without centring, the rounding error can be large beside the distances. A scan that finds
-so gives up, and the tiles answer.
+queries are transposed instead, and the rows are read once, where they lie. Each thread takes some
+of the rows. Without centring, the rounding error can be large beside the distances. A scan that
+finds so gives up, and the tiles answer.
 
 A pair passes unless ``offset(row) * size(query) - factor(row) * product`` exceeds its threshold:
 
@@ -32,29 +32,30 @@ from nearkin.algorithms.base import (
 )
 from nearkin.algorithms.brute.tiles import product_error
 from nearkin.algorithms.collector import Collector
-from nearkin.metrics.base import FLOAT32, Metric, Pairs, Queries, Rows
-from nearkin.simd.across import lowest_bit, row_bits
+from nearkin.algorithms.rows import write_panels
+from nearkin.metrics.base import FLOAT32, PAIRS_AT_ONCE, Metric, Pairs, Queries, Rows
+from nearkin.simd.across import first_bits, lane_sum, lowest_bit, row_bits
 from nearkin.simd.compiler import inlined, kernel
-from nearkin.simd.cpu import CACHE_LINE, FLOAT32_LANES
 from nearkin.simd.lanes import Lanes, convert, filled, minimum, square_root, where
 from nearkin.simd.loads import (
     aligned_zeros,
     kernel_rows,
     load,
+    load_column,
     load_part,
     prefetch,
     round_up,
     store,
 )
-from nearkin.simd.products import row_sums, stack
+from nearkin.simd.products import TILE_ROWS
 
 # The `one_off` benchmark bears on these. With more queries, or fewer rows or columns, tiles win.
-_MAX_QUERIES, _MIN_ROWS, _MIN_COLUMNS = 64, 1024, 64
+_MAX_QUERIES, _MIN_ROWS, _MIN_COLUMNS = 256, 1024, 64
+_MIN_ROWS_PER_QUERY = 16  # This scan has no seeds, which matter more where the rows are few.
 _MIN_PART_WORK = 1 << 22  # In pairs times columns; less is not worth a thread.
 _MAX_PASSING_SHARE = 1 / 16
 
-_TILE_ROWS, _TILE_QUERIES = 3, 4  # Their sums, with one vector of each, fill 16 registers.
-_RUN_ROWS, _RUN_LANES = 63, 64  # The rows whose products are tested together.
+_LANES = 16  # The queries of a panel, and the columns that are read at once.
 # A squared length outside this range may have underflowed or overflowed. Such a row always passes.
 _MIN_SQUARE, _MAX_SQUARE = 2.0**-60, 2.0**60
 
@@ -62,84 +63,30 @@ _MIN_SQUARE, _MAX_SQUARE = 2.0**-60, 2.0**60
 class _Targets(NamedTuple):
     """The queries as the filter takes them."""
 
-    values: Floats32  # Padded to whole tiles and vectors.
+    panels: Floats32  # (panel, column, query)
     lengths: Floats
     is_cosine: bool
 
 
 class _Workspace(NamedTuple):
-    """The buffers of one thread, for one run of rows."""
+    """The buffers of one thread."""
 
-    products: Floats32  # (query, row)
-    squares: Floats32
+    values: Floats32  # (run of columns, row of a tile, column), so that a tile needs one pointer.
+    offsets: Floats32  # The terms of those rows.
+    factors: Floats32
+    sizes: Floats32  # The terms of the queries, padded to whole panels.
+    thresholds: Floats32
     pairs: Pairs
     max_pairs: float  # That may be measured,
     max_share: float  # besides this share of those scanned.
 
 
 @inlined
-def _row_part(rows: Rows, row: int, column: int) -> Lanes:
-    return convert(load_part(rows, row, column, FLOAT32_LANES), np.float32)
-
-
-@inlined
-def _row_parts(rows: Rows, row: int, column: int) -> tuple[Lanes, Lanes, Lanes]:
-    """Load one vector of each row of a tile. Past the last row, that one is repeated."""
-    last = rows.shape[0] - 1
-    return (
-        _row_part(rows, minimum(row, last), column),
-        _row_part(rows, minimum(row + 1, last), column),
-        _row_part(rows, minimum(row + 2, last), column),
-    )
-
-
-@inlined
-def _add_products(
-    sums: tuple[Lanes, ...], parts: tuple[Lanes, ...], values: Floats32, at: int
-) -> tuple[Lanes, Lanes, Lanes]:
-    """Add to each row's sums its products with one vector of each query of a tile."""
-    width = values.shape[1]
-    first, second = load(values, at, FLOAT32_LANES), load(values, at + width, FLOAT32_LANES)
-    at += 2 * width
-    third, fourth = load(values, at, FLOAT32_LANES), load(values, at + width, FLOAT32_LANES)
-    targets = stack((first, second, third, fourth))
-    return sums[0] + targets * parts[0], sums[1] + targets * parts[1], sums[2] + targets * parts[2]
-
-
-@inlined
-def _multiply_run(rows: Rows, first: int, values: Floats32, workspace: _Workspace) -> None:
-    """Write the squared lengths of a run of rows, and their products with all the queries."""
-    n_columns, size = rows.shape[1], rows.strides[0]
-    for offset in range(0, _RUN_ROWS, _TILE_ROWS):
-        row = first + offset
-        ahead, stop = (row + 2 * _TILE_ROWS) * size, (row + 3 * _TILE_ROWS) * size
-        for query in range(0, values.shape[0], _TILE_QUERIES):
-            zeros = filled(np.float32(0), _TILE_QUERIES, FLOAT32_LANES)
-            sums, column, start = (zeros, zeros, zeros), 0, query * values.shape[1]
-            while n_columns - column >= FLOAT32_LANES:  # Then no load needs a mask.
-                prefetch(rows, minimum(ahead, stop))
-                ahead += CACHE_LINE
-                sums = _add_products(sums, _row_parts(rows, row, column), values, start + column)
-                column += FLOAT32_LANES
-            if column < n_columns:
-                sums = _add_products(sums, _row_parts(rows, row, column), values, start + column)
-            at = query * _RUN_LANES + offset
-            store(workspace.products, at, row_sums(sums[0]), _RUN_LANES)
-            store(workspace.products, at + 1, row_sums(sums[1]), _RUN_LANES)
-            store(workspace.products, at + 2, row_sums(sums[2]), _RUN_LANES)
-        squares = filled(np.float32(0), _TILE_ROWS, FLOAT32_LANES)
-        for column in range(0, n_columns, FLOAT32_LANES):
-            parts = stack(_row_parts(rows, row, column))
-            squares = squares + parts * parts
-        store(workspace.squares, offset, row_sums(squares), 1)
-
-
-@inlined
 def _row_terms(
     metric: Metric, targets: _Targets, squares: Lanes, error: float
 ) -> tuple[Lanes, Lanes]:
-    """Give the offsets and the factors of a run of rows."""
-    ones = filled(np.float32(1), 1, _RUN_LANES)
+    """Give the offsets and the factors of some rows."""
+    ones = filled(np.float32(1), 1, _LANES)
     if metric.is_inner_product():
         offsets, factors = square_root(squares) * -error, ones
     elif targets.is_cosine:
@@ -163,6 +110,45 @@ def _query_terms(
     return 1.0, threshold - length * length * (1 - product_error(n_columns))
 
 
+@inlined
+def _load_rows(
+    metric: Metric, rows: Rows, first: int, count: int, targets: _Targets, workspace: _Workspace
+) -> None:
+    """Write the rows of a tile as float32, and their terms."""
+    for slot in range(count):
+        squares = filled(np.float32(0), 1, _LANES)
+        for column in range(0, rows.shape[1], _LANES):
+            part = convert(load_part(rows, first + slot, column, _LANES), np.float32)
+            store(workspace.values, column * TILE_ROWS + slot * _LANES, part)
+            squares = squares + part * part
+        workspace.offsets[slot] = lane_sum(squares)
+    squares = load(workspace.offsets, 0, _LANES)
+    offsets, factors = _row_terms(metric, targets, squares, product_error(rows.shape[1]))
+    store(workspace.offsets, 0, offsets)
+    store(workspace.factors, 0, factors)
+
+
+@inlined
+def _rule_out(
+    rows: Rows, first: int, panels: Floats32, panel: int, workspace: _Workspace
+) -> tuple[int, ...]:
+    """Give each row of a tile a bit for each query of a panel that it is too far from."""
+    n_panels, n_columns, _ = panels.shape
+    # Meanwhile the next tile's rows are fetched, at an even pace.
+    ahead, step = (first + TILE_ROWS) * rows.strides[0], TILE_ROWS * rows.strides[1] // n_panels + 1
+    products = filled(np.float32(0), TILE_ROWS, _LANES)
+    for run in range(0, n_columns, _LANES):
+        for column in range(_LANES):
+            at = panel * n_columns + run + column
+            prefetch(rows, ahead + at * step)
+            values = load_column(workspace.values, run * TILE_ROWS + column, _LANES, products)
+            products = products + values * load(panels, at * _LANES, _LANES)
+    offsets = load_column(workspace.offsets, 0, 1, products)
+    factors = load_column(workspace.factors, 0, 1, products)
+    totals = offsets * load(workspace.sizes, panel * _LANES, _LANES) - factors * products
+    return row_bits(totals > load(workspace.thresholds, panel * _LANES, _LANES))
+
+
 @kernel
 def _scan_rows(
     metric: Metric,
@@ -175,31 +161,39 @@ def _scan_rows(
     workspace: _Workspace,
 ) -> bool:
     """Collect from the rows between `start` and `stop`; tell whether few enough of them passed."""
-    pairs, n_columns = workspace.pairs, rows.shape[1]
-    error = product_error(n_columns)
-    max_pairs = workspace.max_pairs
-    for first in range(start, stop, _RUN_ROWS):
-        _multiply_run(rows, first, targets.values, workspace)
-        allowed = collector.allowed_mask(first, minimum(_RUN_ROWS, stop - first))
-        offsets, factors = _row_terms(
-            metric, targets, load(workspace.squares, 0, _RUN_LANES), error
-        )
-        count = 0
-        for query in range(queries.shape[0]):
-            distance = collector.worst_distances[query]
-            size, threshold = _query_terms(metric, targets, query, distance, n_columns)
-            products = load(workspace.products, query * _RUN_LANES, _RUN_LANES)
-            passed = allowed & ~row_bits(offsets * size - factors * products > threshold)[0]
-            while passed:
-                pairs.queries[count], pairs.rows[count] = query, first + lowest_bit(passed)
-                count += 1
-                passed &= passed - 1
-        max_pairs += workspace.max_share * _RUN_ROWS * queries.shape[0] - count
-        if max_pairs < 0:
+    (n_queries, n_columns), pairs = queries.shape, workspace.pairs
+    for query in range(n_queries):
+        terms = _query_terms(metric, targets, query, collector.worst_distances[query], n_columns)
+        workspace.sizes[query], workspace.thresholds[query] = terms
+    count = n_measured = 0
+    for first in range(start, stop, TILE_ROWS):
+        size = minimum(TILE_ROWS, stop - first)
+        _load_rows(metric, rows, first, size, targets, workspace)
+        allowed = collector.allowed_mask(first, size)
+        for panel in range(targets.panels.shape[0]):
+            in_use, slot = first_bits(minimum(n_queries - panel * _LANES, _LANES)), 0
+            for ruled_out in _rule_out(rows, first, targets.panels, panel, workspace):
+                passed = in_use & ~ruled_out & -(allowed >> slot & 1)
+                while passed:
+                    pairs.queries[count] = panel * _LANES + lowest_bit(passed)
+                    pairs.rows[count] = first + slot
+                    count += 1
+                    passed &= passed - 1
+                slot += 1  # noqa: SIM113
+        if count < PAIRS_AT_ONCE and first + size < stop:  # They wait to fill a vector.
+            continue
+        n_measured += count
+        if n_measured > workspace.max_pairs + workspace.max_share * (first - start) * n_queries:
             return False
         metric.measure(rows, queries, pairs, count)
         for pair in range(count):
-            collector.add(pairs.queries[pair], pairs.distances[pair], pairs.rows[pair])
+            query = pairs.queries[pair]
+            collector.add(query, pairs.distances[pair], pairs.rows[pair])
+            distance = collector.worst_distances[query]
+            workspace.thresholds[query] = _query_terms(metric, targets, query, distance, n_columns)[
+                1
+            ]
+        count = 0
     return True
 
 
@@ -215,23 +209,28 @@ def find_by_row_dots(
     """Answer `request`, or give None if this filter does not suit it."""
     metric, n_queries = params.metric, len(queries)
     n_rows, n_columns = rows.shape
-    if not (0 < n_queries <= _MAX_QUERIES and suits_row_dots(metric, n_rows, n_columns)):
+    max_queries = min(_MAX_QUERIES, n_rows // _MIN_ROWS_PER_QUERY)
+    if not (0 < n_queries <= max_queries and suits_row_dots(metric, n_rows, n_columns)):
         return None
     queries = as_float64(queries)
     with np.errstate(over="ignore", under="ignore"):
         squares = (queries * queries).sum(axis=1)
     if not _MIN_SQUARE < squares.min() <= squares.max() < _MAX_SQUARE:
         return None
-    shape = round_up(n_queries, _TILE_QUERIES), round_up(n_columns, FLOAT32_LANES)
-    targets = _Targets(aligned_zeros(shape, np.float32), np.sqrt(squares), metric.on_unit_rows)
-    targets.values[:n_queries, :n_columns] = queries
-    max_pairs = 2 * n_queries * (_RUN_ROWS + costs.expected_insertions(n_rows, request.capacity))
+    padded = np.zeros((round_up(n_queries, _LANES), round_up(n_columns, _LANES)), np.float32)
+    padded[:n_queries, :n_columns] = queries
+    panels = aligned_zeros((len(padded) // _LANES, padded.shape[1], _LANES), np.float32)
+    write_panels(panels, 0, padded)
+    targets = _Targets(panels, np.sqrt(squares), metric.on_unit_rows)
+    max_pairs = 2 * n_queries * (64 + costs.expected_insertions(n_rows, request.capacity))
 
     def search(part: slice) -> SearchResult | None:
         collector = request.collector(n_queries)
-        totals = aligned_zeros((1 + shape[0], _RUN_LANES), np.float32)
-        pairs = empty_pairs(n_queries * _RUN_ROWS)
-        workspace = _Workspace(totals[1:], totals[0], pairs, max_pairs, _MAX_PASSING_SHARE)
+        values = aligned_zeros((padded.shape[1] // _LANES, TILE_ROWS, _LANES), np.float32)
+        offsets, factors, sizes, thresholds = np.zeros((4, len(padded)), np.float32)
+        pairs = empty_pairs(n_queries * TILE_ROWS + PAIRS_AT_ONCE)
+        limits = max_pairs, _MAX_PASSING_SHARE
+        workspace = _Workspace(values, offsets, factors, sizes, thresholds, pairs, *limits)
         scanned = kernel_rows(rows), part.start, part.stop
         if not _scan_rows(metric, *scanned, targets, queries, collector, workspace):
             return None
@@ -239,7 +238,7 @@ def find_by_row_dots(
         result.put(slice(0, n_queries), collector)
         return result
 
-    min_part = max(_MIN_ROWS, _MIN_PART_WORK // targets.values.size)
+    min_part = max(_MIN_ROWS, _MIN_PART_WORK // panels.size)
     parts = balanced_blocks(n_rows, min_part, n_rows, params.n_jobs)
     results = list(filter(None, map_each(search, parts, params.n_jobs)))
     return merge_results(results, request) if len(results) == len(parts) else None
