@@ -129,6 +129,8 @@ def search_with(index, draw):
         index.search(queries[:size], 3, index.ids[::3])
         index.within(queries[:size], distances[0, 5], index.ids[:70])
     index.search(queries[:99], 3, tags=np.arange(99) % 12)
+    for _ in range(3):
+        index.search(queries, 20, index.ids[:40])
     index.search(queries[:20], 3, np.random.default_rng(0).random((20, len(index))) < 0.2)
 
 

@@ -33,6 +33,7 @@ _MAX_CALL_WORK = 1 << 34  # Queries times stored values. A large index gets smal
 _MAX_PAIRS = 1 << 24  # Of a query and a row, in a search by radius.
 _SIMILAR_ROWS = 10_000  # Enough for every part of a structure, such as a projection.
 _MAX_ADDED_ROWS = 2 * LARGE_CALL  # By all the edits of one index.
+_FEW_ROWS = 48  # So few are measured in exact tiles, and a large call goes through them in runs.
 _AUTO_CHOICES = "brute", "kd_tree", "va_file"
 
 
@@ -244,3 +245,5 @@ def use_similar_indexes(indexes: Iterable[FrozenIndex], takes_any_dtype: bool) -
             # The factor keeps wider rows from being stored in the narrower dtype.
             own = rows if dtype == rows.dtype else read_only(rows.astype(dtype) * 0.999)
             _use(empty.added(own), own[:LARGE_CALL], may_edit_much=True)
+            if search.algorithm == "brute":
+                _use(empty.added(own[:_FEW_ROWS]), own[:LARGE_CALL], may_edit_much=False)
