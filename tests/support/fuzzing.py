@@ -12,6 +12,7 @@ import hashlib
 import warnings
 from collections import defaultdict
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import released_models
@@ -66,6 +67,22 @@ def _further_models():
     yield nk.load(_RELEASED / "auto_regressor.nk").partial_fit(late, TARGETS + 5), late[:4]
 
 
+def _large_structures(path):
+    """Do what `_originals` does for what only the files of large indexes hold, on a few rows."""
+    rows = np.float32(released_models.FLAT_ROWS) - 128
+    graph = {"algorithm": "graph", "recall": 0.5}
+    settings = [graph, graph | {"metric": "manhattan"}, graph | {"metric": "inner_product"}]
+    settings += [{"algorithm": "va_file", "metric": one} for one in ("cosine", "manhattan")]
+    with (
+        mock.patch("nearkin.algorithms.va_file.algorithm.MIN_STORED_VALUES", 0),
+        mock.patch("nearkin.algorithms.graph.nodes.LIST_ROWS", 16),
+        mock.patch("nearkin.algorithms.graph.ivf._MAX_FLAT_LISTS", 12),
+    ):
+        indexes = [nk.Index(rows, **one) for one in settings]
+        files = [nk.save(index, path) or container.read(path) for index in indexes]
+    return [(*file, rows[:9]) for file in files]
+
+
 def _originals(path):
     """Yield the document and the arrays of each file to change, and queries for it."""
     for name, (_, queries) in SAVED.items():
@@ -74,6 +91,7 @@ def _originals(path):
     for model, queries in _further_models():
         nk.save(model, path)
         yield *container.read(path), queries
+    yield from _large_structures(path)
 
 
 def _locations(node):

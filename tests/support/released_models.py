@@ -58,7 +58,7 @@ CURVED_TABLE = pd.DataFrame(CURVED_ROWS[:, :2], columns=["a", "b"]).assign(
     ],
 )
 CURVED_TARGETS = np.cos(CURVED_ROWS[:, :2].sum(axis=1)) * np.sign(CURVED_ROWS[:, 2:]).prod(axis=1)
-FLAT_ROWS = (CURVED_ROWS[:400] @ np.random.RandomState(2).randn(4, 80) * 10 + 128).astype(np.uint8)
+FLAT_ROWS = (CURVED_ROWS[:400] @ np.random.RandomState(2).randn(4, 256) * 10 + 128).astype(np.uint8)
 VECTOR_TABLE = pd.DataFrame({"vector": list(ROWS), "size": TABLE["size"]})
 VISITS = pd.DataFrame(
     {
@@ -138,8 +138,8 @@ def _edited_index():
     return index
 
 
-def _graph_of_wide_rows(memory):
-    return nk.Index(FLAT_ROWS, algorithm="graph", recall=0.9, memory=memory)
+def _graph(rows, memory=None):
+    return nk.Index(rows, algorithm="graph", recall=0.9, memory=memory)
 
 
 def _catalogue():
@@ -335,8 +335,8 @@ SAVED = {
         GRADES.iloc[:4, :2].assign(size=np.nan),
     ),
     "outlier_detector": (lambda: nk.AutoOutlierDetector(kinds=KINDS).fit(TABLE), TABLE[:4]),
-    "index_of_projected_codes": (lambda: _graph_of_wide_rows(None), FLAT_ROWS[:4] / 2),
-    "index_of_few_bit_codes": (lambda: _graph_of_wide_rows("140kB"), FLAT_ROWS[:4] / 2),
+    "index_of_projected_codes": (lambda: _graph(FLAT_ROWS), FLAT_ROWS[:4] / 2),
+    "index_of_few_bit_codes": (lambda: _graph(FLAT_ROWS[:, :80], "140kB"), FLAT_ROWS[:4, :80] / 2),
     "index_of_ordered_levels": (lambda: nk.Index(GRADES, "gower"), GRADES[:4]),
 }
 # A model file refuses these.
