@@ -279,7 +279,7 @@ def wide_rows() -> None:
     data = _first_rows("embeddings")
     speeds = Speeds(data)
     faiss = speeds.of_peer(_faiss(data, "IVF512,PQ192x4fs,RFlat", (16, 32, 64, 110)))
-    for row_bytes in None, 400, 128, 80:
+    for row_bytes in None, 400, 96:
         index, building = timed(_builder(data, row_bytes))
         with _model_path() as path:
             nk.save(index, path)

@@ -12,7 +12,6 @@ import hashlib
 import warnings
 from collections import defaultdict
 from pathlib import Path
-from unittest import mock
 
 import numpy as np
 import released_models
@@ -73,11 +72,7 @@ def _large_structures(path):
     graph = {"algorithm": "graph", "recall": 0.5}
     settings = [graph, graph | {"metric": "manhattan"}, graph | {"metric": "inner_product"}]
     settings += [{"algorithm": "va_file", "metric": one} for one in ("cosine", "manhattan")]
-    with (
-        mock.patch("nearkin.algorithms.va_file.algorithm.MIN_STORED_VALUES", 0),
-        mock.patch("nearkin.algorithms.graph.nodes.LIST_ROWS", 16),
-        mock.patch("nearkin.algorithms.graph.ivf._MAX_FLAT_LISTS", 12),
-    ):
+    with released_models.as_if_large():
         indexes = [nk.Index(rows, **one) for one in settings]
         files = [nk.save(index, path) or container.read(path) for index in indexes]
     return [(*file, rows[:9]) for file in files]

@@ -15,6 +15,7 @@ import zlib
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -58,7 +59,7 @@ CURVED_TABLE = pd.DataFrame(CURVED_ROWS[:, :2], columns=["a", "b"]).assign(
     ],
 )
 CURVED_TARGETS = np.cos(CURVED_ROWS[:, :2].sum(axis=1)) * np.sign(CURVED_ROWS[:, 2:]).prod(axis=1)
-FLAT_ROWS = (CURVED_ROWS[:400] @ np.random.RandomState(2).randn(4, 256) * 10 + 128).astype(np.uint8)
+FLAT_ROWS = (CURVED_ROWS[:400] @ np.random.RandomState(2).randn(4, 80) * 10 + 128).astype(np.uint8)
 VECTOR_TABLE = pd.DataFrame({"vector": list(ROWS), "size": TABLE["size"]})
 VISITS = pd.DataFrame(
     {
@@ -138,6 +139,24 @@ def _edited_index():
     return index
 
 
+@contextmanager
+def as_if_large():
+    """Give a few rows what only many get: a projection, coarse lists, and codes in their file."""
+    from nearkin.algorithms.graph.layout import fit_axes
+
+    def axes(rows, scaler, params):
+        return fit_axes(rows, params, 63)
+
+    with (
+        mock.patch("nearkin.algorithms.graph.layout.cheapest_axes", axes),
+        mock.patch("nearkin.algorithms.graph.nodes.LIST_ROWS", 16),
+        mock.patch("nearkin.algorithms.graph.ivf._MAX_FLAT_LISTS", 12),
+        mock.patch("nearkin.algorithms.va_file.algorithm.MIN_STORED_VALUES", 0),
+    ):
+        yield
+
+
+@as_if_large()
 def _graph(rows, memory=None):
     return nk.Index(rows, algorithm="graph", recall=0.9, memory=memory)
 
@@ -336,7 +355,7 @@ SAVED = {
     ),
     "outlier_detector": (lambda: nk.AutoOutlierDetector(kinds=KINDS).fit(TABLE), TABLE[:4]),
     "index_of_projected_codes": (lambda: _graph(FLAT_ROWS), FLAT_ROWS[:4] / 2),
-    "index_of_few_bit_codes": (lambda: _graph(FLAT_ROWS[:, :80], "140kB"), FLAT_ROWS[:4, :80] / 2),
+    "index_of_few_bit_codes": (lambda: _graph(FLAT_ROWS, "140kB"), FLAT_ROWS[:4] / 2),
     "index_of_ordered_levels": (lambda: nk.Index(GRADES, "gower"), GRADES[:4]),
 }
 # A model file refuses these.
