@@ -29,7 +29,7 @@ _N_ROWS = 300_000
 _N_PLANTED = 30
 _N_FLIPPED = 200
 _N_LISTED = 100
-_N_DRAWS = 3
+_N_DRAWS = 6  # One draw varies by about three rows.
 
 # Tables of Rdatasets: the package, the name, the target, and any columns to leave out.
 _LABELLED = [
