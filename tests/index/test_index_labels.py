@@ -178,6 +178,18 @@ def test_a_pandas_mask_that_is_labelled_with_the_ids_is_never_read_by_position()
         numbered.search([2], 1, allow=mask.set_axis([1, 2, 0]))
 
 
+@pytest.mark.parametrize("labels", [pd.RangeIndex(10, 40, 10), pd.Index([10, 20, 30])])
+def test_a_pandas_mask_with_named_labels_goes_by_ids_that_are_numbers(labels):
+    index = nk.Index([[0], [1], [2]], ids=[30, 10, 20])
+    mask = pd.Series([True, False, False], labels.rename("sku"))
+    assert index.search([0], 1, allow=mask)[1] == [10]
+    index.remove([30])
+    assert index.search([2], 1, allow=mask)[1] == [10]
+    index.add([[3]], ids=[40])  # The mask has the right length again, but not the new id.
+    with pytest.raises(ValueError, match="by label"):
+        index.search([0], 1, allow=mask)
+
+
 def test_an_append_that_starts_during_another_gets_arrays_of_its_own():
     table = IdTable.of(np.arange(4), np.zeros(4)).appended(np.array([4]), np.zeros(1))
     others = []

@@ -117,16 +117,19 @@ def _allowed_ids(labeled: LabeledIndex, values: Any) -> Ids:
 def _in_order_of_ids(labeled: LabeledIndex, mask: Any) -> Any:
     """Match a pandas mask to the rows by label, if its labels are the user's own ids."""
     labels = mask.index
-    if labeled.own_ids is None or type(labels).__name__ == "RangeIndex" or not labels.is_unique:
+    may_be_row_numbers = labels.name is None  # `set_index` and `groupby` name their labels.
+    is_default = may_be_row_numbers and type(labels).__name__ == "RangeIndex"
+    if labeled.own_ids is None or is_default or not labels.is_unique:
         return mask
     ids = labeled.user_ids(labeled.live_ids)
     positions = labels.get_indexer(ids)
     is_known = positions >= 0
     if np.array_equal(positions, np.arange(len(mask))) or not is_known.any():
         return mask
-    if ids.dtype == object and is_known.all():
+    may_be_row_numbers &= ids.dtype != object
+    if is_known.all() and not may_be_row_numbers:
         return mask.iloc[positions]
-    if ids.dtype != object and not is_known.all():  # The labels are a data frame's row numbers.
+    if may_be_row_numbers and not is_known.all():
         return mask
     raise ValueError(
         "The mask for allow is labelled with ids, but not with index.ids in their order. Pass "
