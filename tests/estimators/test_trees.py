@@ -103,13 +103,23 @@ def test_queries_give_scikit_learns_shapes(cls):
         np.testing.assert_array_equal(found[query], distances[query, positions[query]])
 
 
-def test_columns_go_by_position_and_the_rows_are_copied():
+def test_columns_of_other_names_go_by_position_and_the_rows_are_copied():
     rows = ROWS.copy()
     tree = nk.BallTree(pd.DataFrame(rows, columns=["lat", "lon"], copy=False))
     rows[:] = 0
     assert tree.query(pd.DataFrame(ROWS[[7]], columns=["y", "x"]))[1] == 7
     np.testing.assert_array_equal(tree.data, ROWS)
     assert not tree.data.flags.writeable
+
+
+def test_the_same_columns_in_another_order_go_by_name(tmp_path):
+    table = pd.DataFrame(ROWS, columns=["lat", "lon"])
+    tree = nk.KDTree(table)
+    nk.save(tree, tmp_path / "tree.nk")
+    swapped = table.loc[[7], ["lon", "lat"]]
+    for one in tree, nk.load(tmp_path / "tree.nk"), pickle.loads(pickle.dumps(tree)):
+        assert one.query(swapped)[1] == 7
+        assert one.query_radius(swapped, 0)[0].tolist() == [7]
 
 
 @pytest.mark.parametrize(

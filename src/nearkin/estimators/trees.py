@@ -16,13 +16,23 @@ from nearkin.estimators.density.kernel_sums import (
     checked_bandwidth,
 )
 from nearkin.estimators.docstrings import documented
-from nearkin.index import FrozenIndex, RadiusSums, checked_radii, freeze, unfreeze
+from nearkin.index import (
+    FrozenIndex,
+    RadiusSums,
+    checked_radii,
+    column_names,
+    column_names_of,
+    freeze,
+    select_columns,
+    unfreeze,
+)
 from nearkin.metrics import METRIC_NAMES, is_distance
 from nearkin.predict.targets import as_sample_weight
 from nearkin.storage.objects import stored
 
 _PARAMETERS = """data : array-like or data frame of shape (n_rows, n_columns)
-        The rows, which are copied. The columns of later data frames are matched by position.
+        The rows, which are copied. A later data frame with the same column names is matched by
+        name, and any other by position.
     leaf_size : int, default=40
         Accepted as in scikit-learn. Leaves are sized to the CPU's vectors, so it has no effect.
     metric : str or callable, default="minkowski"
@@ -77,11 +87,14 @@ class BinaryTree:
         is_function = callable(metric) or metric == "pyfunc"
         algorithm = self._algorithm_for_functions if is_function else "auto"
         params = SearchParams(algorithm=algorithm, n_jobs=n_jobs)
-        self._set_rows(FrozenIndex.build(data, metric, kwargs, params), sample_weight)
+        index = FrozenIndex.build(data, metric, kwargs, params)
+        self._set_rows(index, column_names(data), sample_weight)
 
-    def _set_rows(self, index: FrozenIndex, sample_weight: ArrayLike | None) -> None:
+    def _set_rows(
+        self, index: FrozenIndex, names: list[str] | None, sample_weight: ArrayLike | None
+    ) -> None:
         index.check_has_rows()
-        self._index = index
+        self._index, self._column_names = index, names
         self.sample_weight: Floats | None = None
         if sample_weight is not None:
             self.sample_weight = read_only(as_sample_weight(sample_weight, index.n_rows))
@@ -116,6 +129,9 @@ class BinaryTree:
 
     def _checked(self, X: RowsLike, owner: str = "") -> DenseRows:
         _refuse_sparse(X)
+        # As in scikit-learn, a tree on "lat" and "lon" takes queries on "latitude" and "longitude".
+        if self._column_names and set(self._column_names) == set(column_names(X) or ()):
+            X = select_columns(X, self._column_names)
         return self._index.validate(X, "X", owner or type(self).__name__)
 
     def query(
@@ -285,13 +301,14 @@ class BinaryTree:
         return self._counts.pair_counts(self._checked(X), radii)[order]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"index": unfreeze(self._index), "sample_weight": self.sample_weight}
+        index = unfreeze(self._index, self._column_names)
+        return {"index": index, "sample_weight": self.sample_weight}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         index = freeze(state["index"])
         if index.is_sparse or not index.is_exact or index.next_id != index.n_rows:
             raise ValueError("The stored index is not that of a tree.")
-        self._set_rows(index, state["sample_weight"])
+        self._set_rows(index, column_names_of(state["index"]), state["sample_weight"])
 
 
 def rows_and_metric(tree: BinaryTree) -> tuple[NDArray[Any], Any, dict[str, Any]]:

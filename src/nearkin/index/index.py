@@ -534,8 +534,13 @@ def freeze(index: Index) -> FrozenIndex:
     return index._frozen
 
 
-def unfreeze(frozen: FrozenIndex) -> Index:
-    """Give an `Index` that starts with the rows of `frozen`."""
+def column_names_of(index: Index) -> list[str] | None:
+    """Give the names of the columns that an index was built on, if they had any."""
+    return index._column_names
+
+
+def unfreeze(frozen: FrozenIndex, names: list[str] | None = None) -> Index:
+    """Give an `Index` that starts with the rows of `frozen`, whose columns may have `names`."""
     index = object.__new__(Index)
-    index._start(LabeledIndex(frozen), None)
+    index._start(LabeledIndex(frozen), names)
     return index
