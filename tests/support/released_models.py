@@ -70,6 +70,7 @@ VISITS = pd.DataFrame(
 )
 SPENDING = (np.arange(300) / 30 + ROWS[np.arange(300) % 20, 0] * 5 + MANY_ROWS[:, 1]).round(2)
 MONTHS = pd.DataFrame({"year": 2011 + np.arange(60) // 12, "month": 1 + np.arange(60) % 12})
+BIRTHS = pd.DataFrame({"born": [f"25/03/{year}" for year in range(35, 95)]})
 GRADES = pd.DataFrame({"grade": pd.cut(ROWS[:, 0], 4, labels=list("DCBA")), "size": ROWS[:, 1]})
 GRADES["band"] = pd.cut(ROWS[:, 2], 40)
 KINDS = {"review": "text"}
@@ -356,6 +357,7 @@ SAVED = {
     "outlier_detector": (lambda: nk.AutoOutlierDetector(kinds=KINDS).fit(TABLE), TABLE[:4]),
     "index_of_projected_codes": (lambda: _graph(FLAT_ROWS), FLAT_ROWS[:4] / 2),
     "index_of_few_bit_codes": (lambda: _graph(FLAT_ROWS, "140kB"), FLAT_ROWS[:4] / 2),
+    "auto_with_two_digit_years": (lambda: nk.AutoRegressor().fit(BIRTHS, TARGETS), BIRTHS[:4]),
     "index_of_ordered_levels": (lambda: nk.Index(GRADES, "gower"), GRADES[:4]),
 }
 # A model file refuses these.

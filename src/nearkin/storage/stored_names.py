@@ -264,10 +264,12 @@ _TABLE_PARTS = {
         defaults={"decimal": None, "clock_clues": None},
         renamed={"marks_gaps": "has_missing_indicator"},
     ),
-    "DateEncoding": _record(
+    "DateEncoding": StoredClass(
+        "record",
         "nearkin.tables.encodings:DateEncoding",
         "fills marks_gaps day_first",
-        marks_gaps="has_missing_indicator",
+        defaults={"last_year": 2068},
+        renamed={"marks_gaps": "has_missing_indicator"},
     ),
     "CategoryEncoding": StoredClass(
         "record",

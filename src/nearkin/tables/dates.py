@@ -57,6 +57,13 @@ _MILLISECONDS_IN_DAY = 86_400_000
 _YEAR_10000 = 2.6e14  # In milliseconds.
 _COMPACT_TIME = re.compile(r"(?:19|20)[0-9]{2}(?:0[1-9]|1[0-2])[0-3][0-9](?:[0-5][0-9]){1,3}")
 
+# Part of the model file format: older models read a two-digit year as one of 1969 to 2068.
+POSIX_LAST_YEAR = 2068
+_LAST_BIRTH_YEAR = 2029
+_BIRTH_NAME = re.compile(r"(?i)birth|(?<![a-z])(?:dob|born)(?![a-z])")
+_MAX_YEARS_ACROSS = 20  # Two-digit years this near, such as 60 and 75, are of one century.
+_FOUR_DIGITS = re.compile("[0-9]{4}")
+
 _YEAR_FIRST = re.compile(r"[0-9]{4}[-/.]([0-9]{1,2})")
 _DAY_AND_MONTH_NAME = re.compile(
     rf"(?:[a-z]+,? )?([0-9]{{1,2}})[a-z.]*[- /]?{MONTH_NAME}", re.IGNORECASE
@@ -283,8 +290,49 @@ def _unix_times(column: Column) -> NDArray[np.datetime64] | None:
     return dates.astype("datetime64[us]")[inverse]
 
 
+def _short_years(column: Column, dates: NDArray[np.datetime64], after: int) -> NDArray[np.int64]:
+    """Give each row's year if it is written in two digits, and else 0.
+
+    All are 0 if no date is in a year beyond `after`, which saves a look at the cells.
+    """
+    if column.dtype != object or not (dates >= np.datetime64(str(after + 1))).any():
+        return np.zeros(len(dates), np.int64)
+    texts, inverse = column.cells
+    is_short = np.array([not _FOUR_DIGITS.search(text) for text in texts])[inverse]
+    return np.where(is_short & ~np.isnat(dates), dates.astype("M8[Y]").astype(np.int64) + 1970, 0)
+
+
+def infer_last_year(column: Column, dates: NDArray[np.datetime64]) -> int:
+    """Give the latest year that two digits stand for, from `dates` as POSIX reads the column.
+
+    POSIX would put 68 almost a century after 69. A column with years on both sides of that break
+    gets the break in its widest gap instead. A birth is not in the future.
+    """
+    years = np.unique(_short_years(column, dates, _LAST_BIRTH_YEAR))
+    years = years[years > 0]
+    if len(years) > 1 and years[0] + 100 - years[-1] <= _MAX_YEARS_ACROSS:
+        gaps = np.diff(years, append=years[0] + 100)
+        widest = int(gaps.argmax())
+        return min(int(years[widest] + gaps[widest] // 2), POSIX_LAST_YEAR)
+    return _LAST_BIRTH_YEAR if _BIRTH_NAME.search(column.name) else POSIX_LAST_YEAR
+
+
+def with_last_year(
+    column: Column, dates: NDArray[np.datetime64], last_year: int
+) -> NDArray[np.datetime64]:
+    """Move the dates whose two-digit year is beyond `last_year` back by a century."""
+    if last_year == POSIX_LAST_YEAR:
+        return dates
+    is_late = _short_years(column, dates, last_year) > last_year
+    months = dates.astype("M8[M]")
+    return np.where(is_late, months - np.timedelta64(100, "Y") + (dates - months), dates)
+
+
 def as_dates(column: Column, default_day_first: bool | None = None) -> NDArray[np.datetime64]:
-    """Convert a column to dates, with NaT for missing values. Zoned times become UTC."""
+    """Convert a column to dates, with NaT for missing values. Zoned times become UTC.
+
+    A two-digit year is one of 1969 to 2068, as in POSIX; `with_last_year` corrects that.
+    """
     if column.dtype.kind == "M":
         return column.values
     if (months := cells_as_months(column)) is not None:
@@ -313,7 +361,8 @@ def as_times(column: Column) -> NDArray[Any]:
     elif has_dotted_times(column):
         instants = as_numbers(column)
     elif any(map(looks_like_date, column.cells[0])) or are_short_months(column.cells[0]):
-        instants = as_dates(column)
+        dates = as_dates(column)
+        instants = with_last_year(column, dates, infer_last_year(column, dates))
     else:
         instants = as_numbers(column)
     parsed = Column(column.name, instants, row_numbers=column.row_numbers)

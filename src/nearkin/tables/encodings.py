@@ -19,7 +19,14 @@ from nearkin.tables.cells import (
     is_missing,
     number_style,
 )
-from nearkin.tables.dates import EPOCH, as_dates, infer_day_first
+from nearkin.tables.dates import (
+    EPOCH,
+    POSIX_LAST_YEAR,
+    as_dates,
+    infer_day_first,
+    infer_last_year,
+    with_last_year,
+)
 from nearkin.tables.kinds import BOOLEAN_WORDS
 from nearkin.tables.table import Column, cached_per_column, normalize_text, with_whole_bounds
 from nearkin.tables.vectors import as_vectors
@@ -239,8 +246,8 @@ def _days(dates: NDArray[np.datetime64]) -> Floats:
 
 
 @cached_per_column
-def _days_by_order(column: Column) -> dict[bool | None, Floats]:
-    """Give the column's cache of `DateEncoding.read`, by `day_first`."""
+def _days_by_reading(column: Column) -> dict[tuple[bool | None, int], Floats]:
+    """Give the column's cache of `DateEncoding.read`, by `day_first` and `last_year`."""
     return {}
 
 
@@ -263,25 +270,29 @@ class DateEncoding(Encoding):
     fills: list[float]
     has_missing_indicator: bool
     day_first: bool | None
+    last_year: int = POSIX_LAST_YEAR  # The latest year that two digits stand for.
 
     @classmethod
     def fit(cls, column: Column) -> "DateEncoding":
         """Fit to a training column."""
-        days = _days(as_dates(column))
+        dates = as_dates(column)
+        last_year = infer_last_year(column, dates)
+        days = _days(with_last_year(column, dates, last_year))
         fills = list(map(present_median, _date_features(days)))
-        return cls(fills, bool(np.isnan(days).any()), infer_day_first(column))
+        return cls(fills, bool(np.isnan(days).any()), infer_day_first(column), last_year)
 
     def read(self, column: Column) -> Floats:
-        known = _days_by_order(column)  # A query's time is read for its case, and again to encode.
-        if self.day_first not in known:
-            known[self.day_first] = read_only(_days(as_dates(column, self.day_first)))
-        return known[self.day_first]
+        known = _days_by_reading(column)  # A query's time is read for its case, and to encode.
+        reading = self.day_first, self.last_year
+        if reading not in known:
+            known[reading] = read_only(_days(self.parse(column)))
+        return known[reading]
 
     def encode(self, column: Column) -> EncodedColumn:
         return imputed(_date_features(self.read(column)), self.fills, self.has_missing_indicator)
 
     def parse(self, column: Column) -> NDArray[np.datetime64]:
-        return as_dates(column, self.day_first).copy()
+        return with_last_year(column, as_dates(column, self.day_first), self.last_year).copy()
 
 
 @stored
