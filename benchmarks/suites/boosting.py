@@ -3,8 +3,8 @@
     python -m benchmarks.suites.boosting FOLDER [TABLE ...]
 
 The folder holds ``NAME.csv.gz`` for each table, with distinct, shuffled rows and a column named
-``target``. docs/auto.md names their sources. The suite of `python -m benchmarks` finds the folder
-in ``NEARKIN_TABLES``.
+``target``. docs/benchmarks.md names their sources. The suite of `python -m benchmarks` finds the
+folder in ``NEARKIN_TABLES``.
 """
 
 import os

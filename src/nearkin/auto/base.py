@@ -168,8 +168,9 @@ class AutoBase(AutoQueries, BaseEstimator):
             out.
         time : array-like of shape (n_rows,) or str, optional
             Tune only for later rows, given each row's date or number. With neither this nor
-            `groups`, such columns are looked for, and each of `cases_` is tuned for. So it is if
-            both name columns.
+            `groups`, such columns are looked for, and each of `cases_` is tuned for. If both name
+            columns, all four cases are tuned for. If both are given and either is an array or is
+            left out of the model, only the later rows of new groups are.
 
         Returns
         -------

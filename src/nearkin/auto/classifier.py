@@ -239,7 +239,7 @@ class AutoClassifier(ClassifierMixin, AutoBase):
     def predict_set(
         self, X: TableLike, coverage: float = 0.9, *, allow: Any = None
     ) -> list[list[Any]]:
-        """Give classes among which the true one is, for at least `coverage` of each class's rows.
+        """Give classes among which the true one is, for about `coverage` of each class's rows.
 
         A class is in every set if too few of its rows were held out to tell, or if `partial_fit`
         added it.

@@ -180,7 +180,7 @@ class AutoRegressor(RegressorMixin, AutoBase):
         return self._values_and_quantiles(X, _checked_levels(quantiles), allow)[..., 1:]
 
     def predict_interval(self, X: TableLike, coverage: float = 0.9, *, allow: Any = None) -> Floats:
-        """Give bounds that hold the true value, for at least `coverage` of such rows.
+        """Give bounds that hold the true value, for about `coverage` of such rows.
 
         The true value lies below them about as often as above. They are wider where the
         neighbours' targets vary more, and the further a row lies beyond the last learned time. They
