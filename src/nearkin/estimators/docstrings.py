@@ -52,9 +52,11 @@ _SHARED = {
     "weights": """weights : str or callable, default="uniform"
         ``"uniform"``, ``"distance"`` (1/d), ``"distance_squared"`` (1/d²), ``"triangular"``,
         ``"epanechnikov"``, ``"tricube"``, ``"gaussian"``, ``"rank"``, or a function from an array
-        of sorted distances to an array of weights.""",
+        of sorted distances to an array of weights. If some of a query's weights are infinite, only
+        those rows count. All zeros are an error, unless its neighbours are equally far.""",
     "ridge": """ridge : float, default=0.3
-        The penalty on the slopes of ``aggregate="linear"``, whatever the units of the data.""",
+        The penalty on the slopes of ``aggregate="linear"``. It is multiplied by the neighbours'
+        mean squared distance over their effective number, so the data's units do not matter.""",
     "task": """task : {"classification", "regression"}, optional
         By default, a `y` of words or of a few different whole numbers holds classes.""",
     "ax_and_returns": """ax : matplotlib Axes, optional

@@ -76,8 +76,8 @@ def load(path: str | os.PathLike[str], mmap: bool = False) -> Any:
 
     An exact model gives the same answers as the original, though on another machine the last
     digits of powers, sines and an Auto model's results can differ. An approximate one keeps its
-    recall, but a few of its answers can differ on another kind of CPU, or if it was saved with rows
-    removed.
+    recall, but a few of its answers can differ on another kind of CPU, or if the original had been
+    edited or had tuned itself to its queries.
 
     A cluster's model opens on the workers of the current Dask client, however many they are. Each
     reads its own shards, and all of them are checked before this returns.

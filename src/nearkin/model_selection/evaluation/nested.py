@@ -151,6 +151,23 @@ def evaluate(
     -------
     Evaluation
 
+    Notes
+    -----
+    An interval is the middle 95% of 1,000 resamplings of the rows or the groups, or of 200 for a
+    score that scikit-learn computes. Later rows are also resampled by stretches of time. Accuracy's
+    interval is widened to Wilson's, and the AUC's to Newcombe's, so that a perfect score on few
+    rows is not taken as certain.
+
+    With more than two classes, the AUC and average precision are means over the classes, each
+    against the rest.
+
+    The linear baseline reads standardised numbers, one-hot categories and the model's own text
+    vectors. A column that is named as `groups` or `time` is not used as a feature, except for an
+    Auto model's time column.
+
+    Where rows repeat by chance, as in a table of a few categories, ``"prefit"`` also scores a
+    repeat of a learned row.
+
     Examples
     --------
     >>> from sklearn.datasets import load_iris
