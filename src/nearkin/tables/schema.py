@@ -383,9 +383,13 @@ class Schema:
 
     def layout(self, rows: Table) -> Features:
         """Encode one row, only to show which features each column has. Text is not encoded."""
+        return self.encode_without_text(rows.take([0]))
+
+    def encode_without_text(self, rows: FeatureRows) -> Features:
+        """Encode rows as `encode` does, but give each text an empty vector."""
         no_terms = TfidfEncoding([""], np.ones(1))  # A sentence encoder is slow to load.
         encodings = {name: no_terms if one.is_text else one for name, one in self.encodings.items()}
-        return replace(self, encodings=encodings).encode(rows.take([0]))
+        return replace(self, encodings=encodings).encode(rows)
 
     def encode(self, rows: FeatureRows) -> Features:
         """Encode rows that have the fitted columns."""

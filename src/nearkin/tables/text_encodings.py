@@ -117,7 +117,8 @@ class TfidfEncoding(Encoding):
         return key in self._term_set
 
     def count_keys(self, column: Column) -> NDArray[np.int64]:
-        found = self.encode(column).vectors[0].indices if column.n_rows else np.empty(0, np.intp)
+        texts, inverse = column.cells
+        found = self._vectorizer.transform(texts)[inverse].indices if texts else inverse
         return np.bincount(found, minlength=len(self.terms))
 
     def without(self, positions: Positions) -> "TfidfEncoding":

@@ -11,9 +11,11 @@ from scipy import sparse
 
 import nearkin as nk
 from nearkin.auto.metric import train_networks
-from nearkin.auto.metric.bags import Bags, Entries
+from nearkin.auto.metric.bags import Bags, Entries, find_crosses
 from nearkin.auto.metric.basis import best_splits, change_points
+from nearkin.auto.metric.key_vectors import KeyVectors
 from nearkin.auto.metric.network import Networks
+from nearkin.tables.schema import Schema, as_rows
 
 
 def plain_coordinates(tables, first_layer, second_layer, vectors):
@@ -96,6 +98,32 @@ def test_the_gradient_equals_finite_differences():
         step = rng.normal(0, 1e-7, own.shape)
         up, down = ([*values[:at], values[at] + one, *values[at + 1 :]] for one in (step, -step))
         assert (own * step).sum() == pytest.approx((loss(*up) - loss(*down)) / 2, rel=1e-3)
+
+
+@pytest.mark.simd
+def test_key_vectors_reach_the_posterior_of_a_linear_model():
+    """Each row is its key's vector plus unit noise, so the posterior is known."""
+    rng = np.random.default_rng(0)
+    sizes, rows = np.array([2, 5, 20, 73]), np.arange(100)
+    has_key = np.repeat(np.eye(4, dtype=np.float32), sizes, axis=0)
+    seen = (has_key @ rng.normal(size=(4, 8)) + rng.normal(size=(100, 8))).astype(np.float32)
+    vectors = KeyVectors(entries_of(has_key), np.zeros(4, np.intp), (1, 8), rows, rng)
+    for _ in range(100):
+        for batch in rows[:, None][rng.permutation(100)].reshape(2, 50):
+            vectors.step(batch, has_key[batch] @ vectors.means - seen[batch], 0.1)
+    assert_allclose(vectors.means, has_key.T @ seen / (1 + sizes[:, None]), atol=0.05)
+    draws = np.array([vectors.noise(np.cumsum(sizes) - 1) for _ in range(200)])
+    assert_allclose(draws.var(axis=0).mean(axis=1), 1 / (1 + sizes), rtol=0.25)
+
+
+def test_crosses_find_a_pair_that_matters_and_nothing_in_noise():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.integers(12, size=(3000, 4)), columns=[*"abcd"])
+    features = Schema.of(as_rows(table)).encode(as_rows(table))
+    noise = rng.normal(size=(3000, 1))
+    targets = noise + rng.normal(size=(12, 12, 1))[table["b"], table["d"]]
+    assert find_crosses(features, targets, targets) == [(1, 3)]
+    assert find_crosses(features, noise, noise) == []
 
 
 def test_splits_find_the_very_thresholds_of_a_rule_and_nothing_in_noise():
@@ -201,3 +229,72 @@ def test_times_that_come_later_stay_apart():
     for day, level in (300, 10), (600, 20):
         predictions = timed.predict(NEW_X[400:500].assign(day=start + day))
         assert np.abs(predictions - NEW_Y[400:500] - level).mean() < 1
+
+
+def sales(n_rows, seed):
+    """A shop's effect, a weekday's in each region, and a word that turns a number's effect."""
+    rng = np.random.default_rng(seed)
+    shop, region, weekday, mood = rng.integers([100, 6, 7, 2], size=(n_rows, 4)).T
+    of_shops, of_pairs = np.split(np.random.default_rng(7).normal(size=142), [100])
+    words = rng.choice([f"word{number}" for number in range(40)], (n_rows, 4))
+    X = pd.DataFrame({"x": rng.normal(size=n_rows), "region": region, "weekday": weekday})
+    X["shop"] = [f"shop{one}" for one in shop]
+    X["note"] = list(map(" ".join, np.c_[words, np.where(mood, "splendid", "dreadful")]))
+    y = of_shops[shop] + of_pairs[7 * region + weekday] + X["x"].to_numpy() * (2 * mood - 1)
+    return X, y + rng.normal(0, 0.2, n_rows)
+
+
+SALES, AMOUNTS = sales(1500, 0)
+NEW_SALES, NEW_AMOUNTS = sales(500, 1)
+
+
+@pytest.fixture(scope="module")
+def keyed():
+    model = nk.AutoRegressor(n_jobs=2).fit(SALES, AMOUNTS, groups=np.arange(len(SALES)))
+    assert model.models_[0]["scaling"] == "network"
+    return model
+
+
+def n_keys(model):
+    return model._output().members[0].embedding.networks.vectors.shape[1]
+
+
+def test_the_networks_read_every_level_word_and_cross(keyed):
+    assert keyed.score(NEW_SALES, NEW_AMOUNTS) > 0.85  # Without any one of them, at most 0.7.
+
+
+def test_a_model_with_keys_answers_alike_in_every_way(keyed, tmp_path):
+    queries = NEW_SALES[:4].assign(
+        shop=["shop1", None, "unseen", "shop2"], note=["word1 splendid", "dreadful", "new", None]
+    )
+    predictions = keyed.predict(queries)
+    assert_allclose([keyed.predict(one)[0] for one in queries.to_dict("records")], predictions)
+    assert_allclose([why.shares @ AMOUNTS[why.ids] for why in keyed.explain(queries)], predictions)
+    nk.save(keyed, tmp_path / "model.nk")
+    assert_array_equal(nk.load(tmp_path / "model.nk").predict(queries), predictions)
+
+
+def test_the_vector_of_a_cross_goes_with_its_last_row(keyed):
+    first, *others = np.flatnonzero((SALES["region"] == 2) & (SALES["weekday"] == 3))
+    model = copy.copy(keyed).forget(others)
+    cross = SALES[first : first + 1].assign(note="splendid", shop="new")
+    model.partial_fit(cross, [0.0]).forget([first])
+    held = model.transform(cross)
+    assert_array_equal(held, keyed.transform(cross))
+    n_left = n_keys(model)
+    model.forget([len(SALES)])
+    assert n_keys(model) == n_left - 1
+    assert (model.transform(cross) != held).any()
+    kept = SALES.drop([first, *others])
+    assert_array_equal(model.transform(kept), keyed.transform(kept))
+
+
+def test_a_forgotten_word_leaves_no_vector_and_no_fragment(keyed):
+    is_gone = SALES["note"].str.contains("dreadful")
+    model = copy.copy(keyed).forget(np.flatnonzero(is_gone))
+    assert b"dread" in pickle.dumps(keyed)
+    assert b"dread" not in pickle.dumps(model)
+    output = model._output()
+    bags = output.members[0].embedding.networks.bags
+    entries = bags.entries(output.schema.encode(as_rows(SALES[~is_gone])))
+    assert len(np.unique(entries.keys[entries.weights > 0])) == n_keys(model) < n_keys(keyed)

@@ -145,3 +145,11 @@ def test_a_mask_is_not_taken_for_ids(model, dtype, message):
     with pytest.raises(ValueError, match=message):
         model.forget((X[:, 0] > 0).astype(dtype))
     assert model.ids_.tolist() == list(range(40))
+
+
+def test_a_fragment_goes_though_its_rows_have_no_known_word(stored_words):
+    notes = ["zanzibar", "zanzibari", *(f"a common note {number}" for number in range(1000))]
+    model = nk.AutoRegressor(metric="cosine", kinds={"note": "text"})
+    model.fit(pd.DataFrame({"note": notes}), np.arange(len(notes)) % 3)
+    assert stored_words(model, ["#zanzi"])
+    assert not stored_words(model.forget([0, 1]), ["zanzi"])

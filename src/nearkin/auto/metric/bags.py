@@ -22,6 +22,7 @@ from nearkin.storage.objects import stored
 from nearkin.tables.schema import Features
 
 _MAX_CROSSED = 3  # Part of the model file format: it is the width of the stored arrays.
+BAG_LANES = 4  # The length of a key's vector is a multiple of this.
 
 _MIN_KEY_ROWS = 2  # The vector of a key in one row would only hold that row's target.
 _MAX_SPARSE_KEYS = 100_000  # For each matrix. A model stores a vector for each, in every network.
@@ -131,8 +132,7 @@ class Bags:
     def _matrices(self, layout: Features) -> list[int]:
         return _sparse_columns(layout)[: self.n_bags - len(self.sources)]
 
-    def entries(self, features: Features) -> Entries:
-        """Find the keys of some rows. A key that was never learned has no entry, or no weight."""
+    def _cell_entries(self, features: Features) -> Entries:
         shape = features.n_rows, len(self.sources)
         keys, weights = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
         if self._n_cells:
@@ -141,7 +141,16 @@ class Bags:
                 raise ValueError("The stored networks do not fit the stored columns.")
             _find_keys(cells, self.sources, self.starts, self.values, keys, weights)
         starts = np.arange(features.n_rows + 1) * len(self.sources)
-        entries = Entries(starts, keys.ravel(), weights.ravel())
+        return Entries(starts, keys.ravel(), weights.ravel())
+
+    def count_cell_keys(self, features: Features) -> NDArray[np.int64]:
+        """Count the rows that have each key of the categories and the crosses, which come first."""
+        _, keys, weights = self._cell_entries(features)
+        return np.bincount(keys[weights > 0], minlength=self.starts[len(self.sources)])
+
+    def entries(self, features: Features) -> Entries:
+        """Find the keys of some rows. A key that was never learned has no entry, or no weight."""
+        entries = self._cell_entries(features)
         for bag, at in enumerate(self._matrices(features), len(self.sources)):
             entries = _merged(entries, self._matrix_entries(bag, features.vectors[at]))
         return entries
@@ -155,21 +164,15 @@ class Bags:
         starts = np.append(0, np.cumsum(is_found))[matrix.indptr]
         return Entries(starts, (start + places)[is_found], normalize(matrix).data[is_found])
 
-    def having(self, layout: Features, column: str, positions: Positions) -> NDArray[np.bool_]:
-        """Mark the keys that have one of a column's levels or terms, given by their positions."""
-        number_names, category_names, _ = layout.sources
-        is_read = np.zeros((self.n_bags, _MAX_CROSSED), bool)
-        if column in category_names:
-            source = len(number_names) + category_names.index(column)
-            is_read[: len(self.sources)] = self.sources == source
-        else:
-            is_read[:, 0] = [names == [column] for names in self.columns(layout)]
-        return np.asarray((is_read[self.bag_of_key] & np.isin(self.values, positions)).any(axis=1))
+    def term_keys(self, layout: Features, column: str, positions: Positions) -> Positions:
+        """Give the keys of some terms of a text, from their positions in its vocabulary."""
+        is_of_text = np.array([names == [column] for names in self.columns(layout)], bool)
+        return np.flatnonzero(is_of_text[self.bag_of_key] & np.isin(self.values[:, 0], positions))
 
-    def keeping(self, is_kept: NDArray[np.bool_]) -> "Bags":
-        """Give a copy with only some of the keys."""
-        starts = np.append(0, np.cumsum(is_kept))[self.starts]
-        return Bags(self.sources, starts, self.values[is_kept])
+    def without(self, keys: Positions) -> "Bags":
+        """Give a copy without some keys, which are ascending."""
+        starts = self.starts - np.searchsorted(keys, self.starts)
+        return Bags(self.sources, starts, np.delete(self.values, keys, axis=0))
 
 
 NO_BAGS = Bags(np.empty((0, _MAX_CROSSED), np.intp), np.zeros(1, np.intp), np.empty((0, 3)))

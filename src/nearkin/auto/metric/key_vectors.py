@@ -9,8 +9,10 @@ So it cannot memorise rare keys, and its own weights learn how much each bag's k
 import numpy as np
 
 from nearkin._utils.arrays import Floats32, Positions
-from nearkin.auto.metric.bags import Entries
+from nearkin.auto.metric.bags import BAG_LANES, Entries
 from nearkin.simd.compiler import kernel
+from nearkin.simd.lanes import filled
+from nearkin.simd.loads import load, store
 
 _STEP_SIZE = 0.5  # Over an epoch, a vector takes this share of a Newton step.
 _ROWS_PER_STEP = 100  # A commoner key takes that step for every so many rows, to keep pace.
@@ -35,9 +37,11 @@ def _add_variances(
             if weight:
                 key = entries.keys[entry]
                 bag = bag_of_key[key]
-                for channel in range(width):
-                    precision = np.float32(1) + totals[key] * information[bag, channel]
-                    variances[at, bag * width + channel] += weight * weight / precision
+                for channel in range(bag * width, (bag + 1) * width, BAG_LANES):
+                    precision = load(information, channel, BAG_LANES) * totals[key] + 1.0
+                    own = at * variances.shape[1] + channel
+                    added = filled(weight * weight, 1, BAG_LANES) / precision
+                    store(variances, own, load(variances, own, BAG_LANES) + added)
 
 
 @kernel
@@ -60,11 +64,13 @@ def _descend(
                 bag, total = bag_of_key[key], totals[key]
                 step = step_size * max(np.float32(1), total / np.float32(_ROWS_PER_STEP))
                 prior_share = weight * weight / total  # Over an epoch, these add up to 1.
-                for channel in range(width):
-                    derivative = weight * gradient[at, bag * width + channel]
-                    derivative += prior_share * vectors[key, channel]
-                    precision = np.float32(1) + total * information[bag, channel]
-                    vectors[key, channel] -= step * derivative / precision
+                for part in range(0, width, BAG_LANES):
+                    channel = bag * width + part
+                    vector = load(vectors, key * width + part, BAG_LANES)
+                    of_channels = load(gradient, at * gradient.shape[1] + channel, BAG_LANES)
+                    derivative = of_channels * weight + vector * prior_share
+                    precision = load(information, channel, BAG_LANES) * total + 1.0
+                    store(vectors, key * width + part, vector - derivative * step / precision)
 
 
 class KeyVectors:

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Floats32, Ids, Positions, read_only
 from nearkin._utils.threads import blocks, cached_property
-from nearkin.auto.metric.bags import NO_BAGS, Bags, Entries
+from nearkin.auto.metric.bags import BAG_LANES, NO_BAGS, Bags, Entries
 from nearkin.auto.metric.basis import PiecewiseLinearBasis
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import filled, maximum, minimum
@@ -66,8 +66,9 @@ def fill_channels(
         if weight:
             key = entries.keys[entry]
             first = n_tables * width + bag_of_key[key] * vectors.shape[1]
-            for channel in range(vectors.shape[1]):
-                channels[first + channel] += weight * vectors[key, channel]
+            for part in range(0, vectors.shape[1], BAG_LANES):
+                added = load(vectors, key * vectors.shape[1] + part, BAG_LANES) * weight
+                store(channels, first + part, load(channels, first + part, BAG_LANES) + added)
     channels[len(channels) - 1] = 1.0
 
 
@@ -160,6 +161,7 @@ class Networks:
             and n_slots >= 2
             and n_hidden % N_COORDINATES == 0
             and self._vectors.shape[:-1] == (n_networks, n_keys)
+            and self.bag_width % BAG_LANES == 0
             and self.first_layers.shape
             == (
                 n_networks,
@@ -186,9 +188,9 @@ class Networks:
         """The number of channels of each bag."""
         return int(self._vectors.shape[2])
 
-    def without_keys(self, is_erased: NDArray[np.bool_]) -> "Networks":
-        """Give a copy without some keys, and without their vectors."""
-        vectors, bags = self._vectors[:, ~is_erased], self.bags.keeping(~is_erased)
+    def without_keys(self, keys: Positions) -> "Networks":
+        """Give a copy without some ascending keys, and without their vectors."""
+        vectors, bags = np.delete(self._vectors, keys, axis=1), self.bags.without(keys)
         return replace(self, vectors=vectors, stored_bags=bags)
 
     def channels(self, positions: Floats, entries: Entries) -> Floats32:
@@ -273,11 +275,11 @@ class NetworkEmbedding(NamedTuple):
         return np.append(self.folds, -1)[np.minimum(ids, len(self.folds))].astype(np.intp)
 
     def without_keys(self, layout: Features, column: str, codes: Positions) -> "NetworkEmbedding":
-        """Erase what was learned of some levels or terms, which are then like unseen ones."""
+        """Erase what was learned of some terms, or in a file of format 2 of some levels."""
         networks, category_names = self.networks, layout.sources[1]
-        if not self._has_category_tables:
-            networks = networks.without_keys(networks.bags.having(layout, column, codes))
-        elif column in category_names:
+        if column not in category_names:
+            networks = networks.without_keys(networks.bags.term_keys(layout, column, codes))
+        elif self._has_category_tables:
             tables, table = networks.tables.copy(), len(self.knots) + category_names.index(column)
             tables[:, table, codes[codes < tables.shape[2] - 1] + 1] = 0
             networks = replace(networks, tables=tables)

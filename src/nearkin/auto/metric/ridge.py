@@ -11,9 +11,9 @@ from scipy import sparse
 from nearkin._utils.arrays import Floats, Floats32
 from nearkin._utils.linear_algebra import solve_ridge
 
-_MAX_DIRECT_FEATURES = 640
+_MAX_DIRECT_FEATURES = 1024
 _MAX_STEPS = 100
-_TOLERANCE = 1e-7  # On the squared norm of the residual, relative to its first value.
+_TOLERANCE = 1e-5  # On the squared norm of the residual, relative to its first value.
 
 
 def fit_ridges(

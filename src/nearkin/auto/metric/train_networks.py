@@ -45,13 +45,13 @@ _BATCH_ROWS = 256
 _MULTICLASS_BATCH_ROWS = 384  # A row needs others of its class in its batch.
 # Up to so many rows, training takes at most so many steps. Beyond, the steps grow as a power of
 # the rows, since a larger table needs fewer epochs.
-_BASE_ROWS, _BASE_STEPS, _STEPS_EXPONENT = 15_000, 900, 0.65
+_BASE_ROWS, _BASE_STEPS, _STEPS_EXPONENT = 15_000, 1300, 0.5
 _LEARNING_RATE = 0.01
-_WEIGHT_DECAY = 0.07  # Beyond `_BASE_STEPS`, it and `_AVERAGING_RATE` fall as the steps grow.
+_WEIGHT_DECAY = 0.05  # Beyond `_BASE_STEPS`, it and `_AVERAGING_RATE` fall as the steps grow.
 _WARM_UP_STEPS = 20
 _COOL_DOWN_SHARE = 0.5  # The learning rates fall linearly over this share of the last steps.
 _ADAM = AdamSettings(0.9, 0.98, epsilon=1e-7, is_epsilon_uncorrected=True, gradient_offset=1e-15)
-_AVERAGING_RATE = 0.03  # The result is an exponential moving average of the parameters.
+_AVERAGING_RATE = 0.025  # The result is an exponential moving average of the parameters.
 _GATE_PENALTY = 20.0  # A lasso penalty against the summed loss, which switches useless inputs off.
 _JUMP_PENALTY = 1.0  # The same for the jumps in the tables, which keeps thresholds sharp.
 _PROBABILITY_OFFSET = 0.005
@@ -62,7 +62,7 @@ _SOFT_CLIP = 3.0  # The bound on a standard score.
 
 # A *round* is the steps between two checks of the held-out loss. Later rounds are longer.
 _MIN_ROUND_STEPS = 20
-_MIN_ROUNDS = 9
+_MIN_ROUNDS = 10
 _PATIENCE = 3  # Training stops after so many rounds without progress.
 _MIN_PROGRESS = 0.999  # A round must bring the loss down to this share, to count as progress.
 # A check measures all pairs of these, so they bound its time.

@@ -40,7 +40,7 @@ def add_rows(
     ]
     ids = output.training_set.index.next_id + np.arange(features.n_rows)
     raw_rows = output.raw_rows.added(ids, rows, output.schema)
-    raw_rows = with_counted_rows(raw_rows, output.schema, rows)
+    raw_rows = with_counted_rows(raw_rows, output, rows, features)
     limit = raw_rows.donor_id_limit or int(ids[0])
     is_due = _DONORS_PER_PENDING * (ids[-1] + 1 - limit) > old.training_set.index.n_rows
     raw_rows = raw_rows._replace(donor_id_limit=None if is_due else limit)

@@ -1,6 +1,6 @@
 """Erasing the levels and terms that no row has any more, and what was learned of each.
 
-An erased key keeps its position, so the rows that remain keep their coordinates.
+An erased key keeps its position in its vocabulary, so the rows that remain keep their coordinates.
 """
 
 from dataclasses import replace
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import Positions
 from nearkin.auto.ensemble import EnsembleMember
 from nearkin.auto.metric.embedding import LearnedEmbedding
-from nearkin.auto.metric.network import NetworkEmbedding
+from nearkin.auto.metric.network import NetworkEmbedding, Networks
 from nearkin.auto.metric.supervised import SupervisedFeatures
 from nearkin.auto.output import Output
 from nearkin.auto.updates.raw_rows import RawRows
@@ -21,6 +21,8 @@ from nearkin.tables.table import FeatureRows
 
 # A column's name, and whether its late keys are meant rather than those of `fit`.
 Vocabulary = tuple[str, bool]
+# Among the counts, this stands for the levels and crossed values that the networks have learned.
+_NETWORK_KEYS = (None, False)
 
 
 def _vocabularies(schema: Schema) -> list[Vocabulary]:
@@ -39,12 +41,50 @@ def key_counts(schema: Schema, vocabulary: Vocabulary, rows: FeatureRows) -> NDA
     return np.bincount(found, minlength=len(late.keys))[: len(late.keys)]
 
 
-def with_counted_rows(raw_rows: RawRows, schema: Schema, added: FeatureRows) -> RawRows:
-    """Bring the cached counts up to date with rows that were just added."""
+def _networks(output: Output) -> Networks | None:
+    """Give the networks, of which there is at most one set, if they have keys of cells."""
+    for member in output.members:
+        if isinstance(member.embedding, NetworkEmbedding):
+            networks = member.embedding.networks
+            return networks if len(networks.bags.sources) else None
+    return None
+
+
+def with_counted_rows(
+    raw_rows: RawRows, output: Output, added: FeatureRows, features: Features
+) -> RawRows:
+    """Bring the cached counts up to date with rows that were just added, and their features."""
     if raw_rows.key_counts is None:
         return raw_rows
-    counts = {one: old + key_counts(schema, one, added) for one, old in raw_rows.key_counts.items()}
+    counts = dict(raw_rows.key_counts)
+    for (name, is_late), old in raw_rows.key_counts.items():
+        if name is not None:
+            counts[name, is_late] = old + key_counts(output.schema, (name, is_late), added)
+        elif networks := _networks(output):
+            counts[name, is_late] = old + networks.bags.count_cell_keys(features)
     return raw_rows._replace(key_counts=counts)
+
+
+def _without_unused_cells(output: Output, removed: FeatureRows) -> Output:
+    """Erase the networks' vectors of the levels and crossed values that only `removed` rows had."""
+    if (networks := _networks(output)) is None:
+        return output
+    schema, raw_rows = output.schema, output.raw_rows
+    counts = dict(raw_rows.key_counts or {})
+    gone = networks.bags.count_cell_keys(schema.encode_without_text(removed))
+    if _NETWORK_KEYS in counts:
+        left = counts[_NETWORK_KEYS] - gone
+    else:
+        left = networks.bags.count_cell_keys(schema.encode_without_text(raw_rows.rows(schema)))
+    unused = np.flatnonzero((gone > 0) & (left == 0))
+    counts[_NETWORK_KEYS] = np.delete(left, unused)
+    members = [
+        one._replace(embedding=one.embedding._replace(networks=networks.without_keys(unused)))
+        if isinstance(one.embedding, NetworkEmbedding) and len(unused)
+        else one
+        for one in output.members
+    ]
+    return output.with_members(members, raw_rows=raw_rows._replace(key_counts=counts))
 
 
 def without_unused_keys(output: Output, removed: FeatureRows) -> Output:
@@ -52,10 +92,11 @@ def without_unused_keys(output: Output, removed: FeatureRows) -> Output:
 
     The first call counts the keys of all the remaining rows. Later calls update those counts.
     """
+    output = _without_unused_cells(output, removed)
     schema, raw_rows = output.schema, output.raw_rows
     counts = dict(raw_rows.key_counts or {})
     vocabularies = _vocabularies(schema)
-    remaining = raw_rows.rows(schema) if len(counts) < len(vocabularies) else None
+    remaining = None if counts.keys() >= set(vocabularies) else raw_rows.rows(schema)
     unused: dict[Vocabulary, Positions] = {}
     for one in vocabularies:
         gone = key_counts(schema, one, removed)

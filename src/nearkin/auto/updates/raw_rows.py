@@ -40,7 +40,7 @@ class RawRows(NamedTuple):
     # The rows from this id on were added lately, and are not yet donors to queries with gaps.
     donor_id_limit: int | None = None
     # A cache that is not stored: `erasure.key_counts` of the rows.
-    key_counts: Mapping[tuple[str, bool], NDArray[np.int64]] | None = None
+    key_counts: Mapping[tuple[str | None, bool], NDArray[np.int64]] | None = None
 
     @classmethod
     def of(cls, rows: FeatureRows, schema: Schema) -> "RawRows":
