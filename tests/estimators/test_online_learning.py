@@ -221,6 +221,21 @@ def test_one_row_at_a_time_equals_a_fresh_fit(model, window, monkeypatch):
     assert online.set_params(n_neighbors=1).predict(rows[:1] + 0.3) == fresh.predict(rows[:1] + 0.3)
 
 
+def test_gower_does_not_take_its_ranges_from_one_row():
+    model = nk.KNeighborsClassifier(1, metric="gower")
+    with pytest.raises(ValueError, match="one row has no range"):
+        model.partial_fit([[0, 0.0]], ["a"])
+    assert not hasattr(model, "n_features_in_")
+
+    # With ranges of 1, the first column would decide, and give "a".
+    model.set_params(metric_params={"ranges": [1000, 1]})
+    model.partial_fit([[0, 0.0]], ["a"]).partial_fit([[100, 1.0]], ["b"])
+    assert model.predict([[10, 0.9]]).tolist() == ["b"]
+
+    words = nk.KNeighborsClassifier(1, metric="gower").partial_fit([["x"]], ["a"])
+    assert words.partial_fit([["y"]], ["b"]).predict([["y"]]).tolist() == ["b"]
+
+
 def test_the_first_row_of_a_class_without_weight_is_no_neighbor():
     model = nk.KNeighborsClassifier(2, class_weight={0: 1, 1: 1, 2: 0})
     model.partial_fit(np.array([[7.0], [10.0]]), [0, 1], classes=[0, 1, 2])

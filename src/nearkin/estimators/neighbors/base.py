@@ -155,7 +155,7 @@ class NeighborsBase(SearchParams, BaseEstimator):
     ) -> Self:
         """Add rows, or fit if there are none yet. The caller holds the edit lock."""
         if self._training_set is None:
-            return self._fit(X, y, sample_weight, finish)
+            return self._fit(X, y, sample_weight, lambda first: finish(self._check_first(first)))
         self._check_parameters()
         known = self._fitted()
         self._check_column_names(X)
@@ -163,6 +163,19 @@ class NeighborsBase(SearchParams, BaseEstimator):
         y = self._validate_y(y, rows.shape[0])
         edited = finish(known.added(rows, y, as_sample_weight(sample_weight, rows.shape[0])))
         return self._replace_training_set(edited, self._fitted_attributes(edited))
+
+    def _check_first(self, first: TrainingSet) -> TrainingSet:
+        """Refuse to start from one row under Gower's distance, which keeps the first ranges."""
+        index = first.index
+        if index.n_rows == 1 and "ranges" not in (self.metric_params or {}):
+            found = index.metric_params()
+            if "ranges" in found and len(found["categorical"]) < index.n_features:
+                raise ValueError(
+                    "Gower's distance takes each column's range from the first call of "
+                    "partial_fit, and one row has no range. Start with a batch of typical rows, "
+                    "or pass metric_params={'ranges': [...]}."
+                )
+        return first
 
     def _forget(self, ids: ArrayLike) -> Self:
         with edit_lock(self):
