@@ -136,6 +136,25 @@ def test_codes_that_were_laid_out_for_another_cpu_are_made_again(path, monkeypat
         index.__setstate__(state)
 
 
+def test_infinite_stats_give_no_candidate_to_the_spare_queries_of_a_tile(monkeypatch):
+    state = nk.Index(ROWS, "manhattan", algorithm="va_file").__getstate__()
+    codes = state["segments"][0][1]
+    panels, stats, *others = codes["tables"]
+    codes["tables"] = [panels, np.full_like(stats, np.inf), *others]
+    index = object.__new__(nk.Index)
+    index.__setstate__(state)
+    shortlists = []
+
+    def open_shortlist(*sizes, empty=va_file.Shortlist.empty):
+        shortlists.append(shortlist := empty(*sizes))
+        shortlist.counts[:], shortlist.code_bounds[:], shortlist.upper_limits[:] = 0, np.inf, np.inf
+        return shortlist
+
+    monkeypatch.setattr(va_file.Shortlist, "empty", open_shortlist)
+    index.search(QUERIES[:4], 3)
+    np.testing.assert_array_equal(shortlists[0].upper_limits[4:], [np.inf, np.inf])
+
+
 def test_damage_anywhere_in_a_file_of_many_chunks_is_detected(path, monkeypatch):
     monkeypatch.setattr(container, "_MAX_SHA_BYTES", 1 << 10)
     monkeypatch.setattr(container, "_CHUNK_BYTES", 1 << 10)

@@ -36,6 +36,8 @@ from nearkin.simd.loads import (
 from nearkin.storage.objects import checked_array
 
 TILE_QUERIES = 6
+# The threshold that no total passes. Minus infinity would let an equal total through.
+CLOSED = np.nan
 
 # The columns of `row_stats`, for every kind of codes.
 STEP = 0  # The value of one unit of the code.
@@ -149,7 +151,7 @@ class QuantizedQueries(NamedTuple):
 def closed_thresholds(n_queries: int) -> Floats32:
     """Make thresholds that let nothing through, until `set_threshold` is called."""
     thresholds = np.zeros((n_queries, 2), np.float32)
-    thresholds[:, 0] = -np.inf
+    thresholds[:, 0] = CLOSED
     return thresholds
 
 

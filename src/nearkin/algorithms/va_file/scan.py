@@ -15,6 +15,7 @@ from nearkin._utils.arrays import Floats32
 from nearkin.algorithms.brute.seeds import seed_cutoff
 from nearkin.algorithms.collector import Collector
 from nearkin.algorithms.quantization.codes import (
+    CLOSED,
     GROW,
     TILE_QUERIES,
     QuantizedQueries,
@@ -426,7 +427,7 @@ def _measure_due(
 
 @inlined
 def _close_threshold(query_codes: QuantizedQueries, query: int) -> None:
-    query_codes.thresholds[query, 0], query_codes.thresholds[query, 1] = -np.inf, 0.0
+    query_codes.thresholds[query, 0], query_codes.thresholds[query, 1] = CLOSED, 0.0
 
 
 @inlined
