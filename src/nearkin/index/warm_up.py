@@ -208,18 +208,13 @@ def _empty_index(like: FrozenIndex, search: _Search) -> FrozenIndex:
     return empty.copy_of(empty.ids(), search.algorithm, search.recall)
 
 
-def finish_building(index: FrozenIndex) -> None:
-    """Build the structures that an index would build once its queries had earned them."""
-    for segment in index._snapshot.segments:
-        segment.algorithm.finish_building()
-
-
 def use_index(index: FrozenIndex) -> None:
     """Search and filter an index, and make small edits to a copy of it."""
     rows = similar_rows(index, LARGE_CALL)
     for dtype in np.float32, np.float64:
         passes_in_one_pass(np.zeros((1, MIN_VALUES), dtype), None, index.params.n_jobs)
-    finish_building(index)
+    for segment in index._snapshot.segments:
+        segment.algorithm.finish_building()
     n_values = max(index.n_rows * rows.size // LARGE_CALL, 1)
     _use(index, rows[: max(SMALL_CALLS[-1], _MAX_CALL_WORK // n_values)], may_edit_much=False)
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, clone
 from sklearn.utils.validation import check_is_fitted
 
 from nearkin._utils.arrays import TableLike
@@ -30,7 +30,6 @@ from nearkin.index import (
     SMALL_CALLS,
     FrozenIndex,
     Index,
-    finish_building,
     has_room_for,
     in_each_form,
     recording_indexes,
@@ -161,23 +160,29 @@ def _learn(model: Any, rows: Any, y: Any) -> None:
         model.partial_fit(rows, y)
 
 
-def _use_estimator(model: Any, indexes: list[FrozenIndex], with_edits: bool) -> None:
+def _use_with_tree(model: NeighborsBase, rows: Any, y: Any) -> None:
+    """Answer with a like model on a k-d tree, which more queries or more rows may earn it."""
+    if model.algorithm == "auto":
+        with suppress(ValueError):  # The metric may have no tree.
+            twin = clone(model).set_params(algorithm="kd_tree", memory=None, device="cpu")
+            _answer(_calls(twin.fit(rows, y)), rows)
+
+
+def _use_estimator(model: Any, index: FrozenIndex | None, with_edits: bool) -> None:
     """Answer queries with a model, and perhaps again after each kind of edit."""
-    index = indexes[0] if indexes else None
     rows = _learned_rows(model, index)
     unusual, everything = _unusual_rows(rows), np.arange(LARGE_CALL)
     few_unusual = take_rows(unusual, everything[: 2 * _N_SINGLE_QUERIES])
-    _answer(_calls(model), few_unusual)
-    # Some kernels predict only with a tree, which a large model builds after many more queries.
-    for one in indexes:
-        finish_building(one)
     _answer(_calls(model), rows)
+    _answer(_calls(model), few_unusual)
     if isinstance(model, NeighborsBase) and isinstance(model, KeepsRows):  # For --leave-one-out.
         with suppress(ValueError):
             model.predict(OwnRows(training_set_of(model).index.ids()[: SMALL_CALLS[-1]]))
     if not with_edits or (index is not None and index.is_precomputed):
         return
     y = _many(training_data_of(model).y) if isinstance(model, KeepsRows) else None
+    if isinstance(model, NeighborsBase):
+        _use_with_tree(model, rows, y)
     try:
         _learn(model, unusual, y)
     except ValueError:  # Such as for a series with a gap. A failed edit changes nothing.
@@ -202,7 +207,7 @@ def _use_file(path: Path, mmap: bool) -> None:
         if isinstance(model, KNNImputer):
             _use_imputer(model)
         elif not isinstance(model, Index):
-            _use_estimator(model, list(indexes.values()), is_editable and not mmap)
+            _use_estimator(model, next(iter(indexes.values()), None), is_editable and not mmap)
     for index in indexes.values():
         use_index(index)
     if not mmap:
