@@ -50,9 +50,9 @@ print(*names & set(sys.modules))
 def test_an_index_of_dense_rows_loads_neither_the_compiler_nor_other_libraries(tmp_path):
     script = f"""
 import sys, numpy as np, nearkin as nk
-rows = np.random.default_rng(0).random((100, 3))
+rows = np.random.default_rng(0).random((1000, 3))
 nk.save(nk.Index(rows), {str(tmp_path / "index.nk")!r})
-nk.load({str(tmp_path / "index.nk")!r}).search(rows[:2], 3)
+nk.load({str(tmp_path / "index.nk")!r}).search(rows[:100], 3)
 names = {{"scipy.sparse", "scipy.linalg", "sklearn", "joblib", "pyarrow", "numba.np.arraymath"}}
 print(*names & set(sys.modules))
 """

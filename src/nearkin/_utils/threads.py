@@ -16,6 +16,7 @@ from numbers import Integral
 from queue import SimpleQueue
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from nearkin._utils.cores import usable_cores
 from nearkin._utils.progress import report
 
 Item = TypeVar("Item")
@@ -124,13 +125,6 @@ def check_n_jobs(n_jobs: object) -> None:
         )
 
 
-@cache
-def _usable_cores() -> int:
-    import joblib  # Slow to import, and a small search never asks.
-
-    return int(joblib.cpu_count())  # It obeys CPU affinity and container quotas.
-
-
 _assumed_threads: list[int] = []
 
 
@@ -152,8 +146,8 @@ def thread_count(n_jobs: int | None) -> int:
         # joblib sets this in its workers so that they do not oversubscribe the machine.
         allowed = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
         limit = int(allowed) if allowed.isdecimal() else 0
-        return min(limit, _usable_cores()) if limit else _usable_cores()
-    return int(n_jobs) if n_jobs > 0 else max(1, _usable_cores() + 1 + int(n_jobs))
+        return min(limit, usable_cores()) if limit else usable_cores()
+    return int(n_jobs) if n_jobs > 0 else max(1, usable_cores() + 1 + int(n_jobs))
 
 
 def run_each(task: Callable[[Item], object], items: Sequence[Item], n_jobs: int | None) -> None:
