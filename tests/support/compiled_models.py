@@ -29,7 +29,9 @@ def numbers(n_rows, n_columns, seed, dtype=np.float64):
 
 
 def words(n_rows, seed):
-    return sparse.random_array((n_rows, 900), density=0.01, format="csr", rng=seed)
+    """Rows whose columns are not in order, as scikit-learn's vectorisers give them."""
+    rows = sparse.random_array((n_rows, 3000), density=0.004, format="csr", rng=seed)
+    return sparse.csr_array((rows.data, 2999 - rows.indices, rows.indptr), rows.shape)
 
 
 def sales(n_rows, seed):

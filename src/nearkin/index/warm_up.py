@@ -7,6 +7,7 @@ list of them is kept. The searches and edits are simply made, and their results 
 import contextlib
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -109,8 +110,10 @@ def in_each_form(rows: Any) -> Iterator[Any]:
         if isinstance(rows, np.ndarray):
             yield from (read_only(converted.copy()), np.asfortranarray(converted), converted[::-1])
         else:
-            wide = converted.indices.astype(np.int64), converted.indptr.astype(np.int64)
-            yield sparse.csr_array((converted.data, *wide), converted.shape)
+            unsorted = rows.shape[1] - 1 - converted.indices  # As a vectoriser's columns are.
+            for columns, width in product((converted.indices, unsorted), (np.int32, np.int64)):
+                arrays = columns.astype(width), converted.indptr.astype(width)
+                yield sparse.csr_array((converted.data.copy(), *arrays), converted.shape)
 
 
 def _for_radius(index: Index, queries: Any) -> Any:
