@@ -23,11 +23,16 @@ from nearkin.simd.lanes import minimum
 # The estimators' `weights` argument.
 Weighting = str | Callable[[Any], ArrayLike] | None
 
+
+def _cube(values: Floats) -> Floats:
+    return values * values * values  # NumPy's power is several times slower.
+
+
 # Smoothing kernels, as functions of the distance over the bandwidth, which is from 0 to 1.
 SMOOTHING_KERNELS: dict[str, Callable[[Floats], Floats]] = {
     "triangular": lambda scaled: 1 - scaled,
     "epanechnikov": lambda scaled: 1 - scaled**2,
-    "tricube": lambda scaled: (1 - scaled**3) ** 3,
+    "tricube": lambda scaled: _cube(1 - _cube(scaled)),
     "gaussian": lambda scaled: np.exp(-0.5 * scaled**2),
 }
 # The weightings that are a power of 1/d, and so do not depend on k.

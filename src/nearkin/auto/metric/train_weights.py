@@ -3,6 +3,7 @@
 The parameters are the logs of factors on the initial weights, so no weight changes its sign.
 """
 
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -90,13 +91,13 @@ class _Parameterization:
         self._initial = initial
         coefficients, mismatches, supervised = initial
         sizes = [1, len(coefficients), coefficients.size, len(mismatches), len(supervised)]
-        self._starts = np.cumsum(sizes)[:-1]
+        self._parts = [slice(*ends) for ends in pairwise(np.cumsum([0, *sizes]).tolist())]
         self.is_bin = np.repeat([False, False, True, False, False], sizes)
 
     def weights(self, parameters: Floats) -> MetricWeights:
         """Give the weights that parameters stand for."""
         initial = self._initial
-        overall, numbers, bins, mismatches, supervised = np.split(parameters, self._starts)
+        overall, numbers, bins, mismatches, supervised = (parameters[part] for part in self._parts)
         bins = bins.reshape(initial.basis_coefficients.shape)
         return MetricWeights(
             initial.basis_coefficients * np.exp(overall + numbers[:, None] + bins),
