@@ -53,6 +53,8 @@ from nearkin.tables.schema import Features, Schema
 from nearkin.tables.table import FeatureRows
 
 _MAX_ROWS_FOR_COLUMN_WEIGHTS = 2000  # The weights are rough shares, so a sample is enough.
+# With fewer cells, the steps of tuning are so short that threads mostly wait for the GIL.
+_MIN_CELLS_FOR_THREADS = 3000
 _FEW_GROUPS = 100  # Up to this many, a regressor is calibrated by nested cross-validation.
 
 
@@ -146,15 +148,18 @@ class Tuner:
     ) -> _TunedCase:
         """Learn distances, choose models and calibrate them. Find the `bounds`, unless given."""
         plan = self._plan(data, hold_out)
+        n_jobs = 1 if _is_tiny(data.features) else self.n_jobs
         n_groups = None if hold_out.groups is None else len(np.unique(hold_out.groups[plan.sample]))
         has_few_groups = scaler is not None and n_groups is not None and n_groups <= _FEW_GROUPS
         is_nested = hold_out.times is not None or has_few_groups
         with single_threaded_blas():
-            candidates = self._learn_candidates(data, plan, hold_out.group_column, time_column)
-            selection = select_ensemble(data, plan, candidates, self.fixed, self.n_jobs, is_nested)
+            candidates = self._learn_candidates(
+                data, plan, hold_out.group_column, time_column, n_jobs
+            )
+            selection = select_ensemble(data, plan, candidates, self.fixed, n_jobs, is_nested)
             if scaler is None:
                 bounds = UNBOUNDED
-                more = calibration_votes(data, plan, candidates, selection, self.fixed, self.n_jobs)
+                more = calibration_votes(data, plan, candidates, selection, self.fixed, n_jobs)
                 scores = _classifier_scores(data, y, selection, *more)
             else:
                 bounds = bounds or _target_bounds(data, y, selection, scaler)
@@ -182,7 +187,12 @@ class Tuner:
         return _TunedCase(Ensemble(members, scores), bounds, plan.sample)
 
     def _learn_candidates(
-        self, data: TuningData, plan: CVPlan, unused_column: str | None, time_column: str | None
+        self,
+        data: TuningData,
+        plan: CVPlan,
+        unused_column: str | None,
+        time_column: str | None,
+        n_jobs: int | None,
     ) -> list[Candidate]:
         features = data.features
         if unused_column is not None:
@@ -193,7 +203,7 @@ class Tuner:
             self.metric,
             # Cross-fitting reuses the networks' folds, so only one case may have networks.
             allows_networks=unused_column is None and not self.fixed.drops_rows,
-            n_jobs=self.n_jobs,
+            n_jobs=n_jobs,
         )
         if unused_column is not None:
             return [_without_levels(one, features, unused_column) for one in candidates]
@@ -262,6 +272,11 @@ class Tuner:
         kept = self.fixed.select_prototypes(points, data.targets, embedding.metric, weighted_rows)
         dropped = np.setdiff1d(np.arange(data.features.n_rows), kept)
         return drop_rejected_rows(output, dropped, self.fixed.condense)
+
+
+def _is_tiny(features: Features) -> bool:
+    n_cells = features.numbers.size + features.codes.size
+    return n_cells < _MIN_CELLS_FOR_THREADS and not features.vectors
 
 
 def _classifier_scores(
