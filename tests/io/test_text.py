@@ -49,22 +49,6 @@ def test_numbers_under_two_accented_western_names(read):
         assert tuple(read(text.encode("cp1252")).original.column_names) == names
 
 
-WESTERN_CELLS = "£5 (£) ¥300 ±3 ¼ 1½ ©Acme µg/l 5µm cm³ Tromsø Forlì naïve £5|Müller|Málaga"
-OTHER_CELLS = {
-    "cp1250": "Łódź Wrocław Łukasz Dvořák Čech 5zł Ł5|Łódź|Wrocław země|Dvořák|Čech",
-    "cp1254": "İzmir Diyarbakır",  # noqa: RUF001
-    "cp1257": "Rīga Kėdainių",
-    "big5": "台北|台中|高雄|痢",
-}
-
-
-@pytest.mark.parametrize(("encoding", "cells"), [("cp1252", WESTERN_CELLS), *OTHER_CELLS.items()])
-def test_a_few_signs_or_accents_are_enough(read, encoding, cells):
-    for column in (cell.split("|") for cell in cells.split()):
-        text = "a,b\n" + "".join(f"1,{cell}\n" for cell in column)
-        assert read(text.encode(encoding)).original["b"].to_pylist() == column
-
-
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
 def test_utf16_needs_its_mark_or_the_option(read, encoding):
     text = "city,x\nTromsø,1\n"

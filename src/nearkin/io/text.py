@@ -26,15 +26,6 @@ _SAMPLE_PARTS = 16
 _PART_BYTES = 1 << 12
 # The bytes that may be inside a character, in UTF-8 and in the East Asian encodings.
 _INNER_BYTES = bytes(range(ord("0"), 256))
-# Common in Western tables, but on their own the detector takes them for letters such as Ł, ł and ų.
-_WESTERN_SIGNS = re.compile(
-    r"""
-    (?<!\w) (?: [£¥±¼½¾©] (?![a-zA-Z]) | © (?=[A-Z]) | µ (?=[a-zA-Z]{1,3}\b) )  # £5, ©Acme, µg
-    | (?<=[0-9]) (?: [£¥±¼½¾] | µ (?=[a-zA-Z]) )                               # 1½, 5µm
-    | (?: (?<=m) ³ | (?<=[a-z]) [øì] ) (?![a-zà-ÿ]) | (?<=a) ï                 # m³, Tromsø, naïve
-    """.encode("cp1252"),
-    re.VERBOSE,
-)
 
 _log = logging.getLogger(__name__)
 
@@ -55,12 +46,6 @@ def _is_legacy(encoding: str) -> bool:
     return not codecs.lookup(encoding).name.startswith(("utf", "ascii"))
 
 
-def _is_western(sample: bytes, detected: str) -> bool:
-    """Tell whether Windows-1252 differs from the detected encoding only in `_WESTERN_SIGNS`."""
-    rest, n_signs = _WESTERN_SIGNS.subn(b" ", sample)
-    return n_signs > 0 and rest.decode(detected, "replace") == rest.decode("cp1252", "replace")
-
-
 def with_encoding(source: Source, dialect: Dialect) -> Source:
     """Set the user's encoding, or else detect it with Firefox's chardetng.
 
@@ -78,8 +63,6 @@ def with_encoding(source: Source, dialect: Dialect) -> Source:
     encoding = found.codec_info.name.removesuffix("-le").removesuffix("-be")
     if encoding == "utf-8":
         return source
-    if _is_legacy(encoding) and _is_western(sample, encoding):
-        encoding = "cp1252"
     remembered = dialect.remembered.encoding
     if remembered and _is_legacy(remembered) and _is_legacy(encoding):
         encoding = remembered
