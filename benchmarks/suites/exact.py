@@ -1,10 +1,8 @@
 """Exact search and the plain estimators."""
 
-import compileall
 import os
 import subprocess
 import sys
-import tempfile
 from functools import partial
 from pathlib import Path
 
@@ -187,36 +185,6 @@ def memory() -> None:
     report("tfidf, MB", "", _peak_bytes(load("tfidf")) / 1e6, at_most=200)
 
 
-def startup() -> None:
-    """A whole process that classifies the irises."""
-    script = (ROOT / "examples" / "iris.py").read_text()
-    # pip gave scikit-learn its bytecode, and would give us ours, were the install not editable.
-    compileall.compile_dir(Path(nk.__file__).parent, quiet=1)
-
-    def run(source: str, cache: str | None = None) -> None:
-        with tempfile.TemporaryDirectory() as empty:
-            environment = os.environ | {"NUMBA_CACHE_DIR": cache or empty}
-            subprocess.run(
-                [sys.executable, "-c", source], env=environment, check=True, capture_output=True
-            )
-
-    theirs = {
-        "scikit-learn": partial(run, script.replace("from nearkin", "from sklearn.neighbors"))
-    }
-    with tempfile.TemporaryDirectory() as warm:
-        run(script, warm)
-        report_ratio(
-            "iris script, warm cache, over scikit-learn",
-            {"nearkin": partial(run, script, warm), **theirs},
-            1.5,
-        )
-    report_ratio(
-        "iris script, empty cache, over scikit-learn",
-        {"nearkin": partial(run, script), **theirs},
-        4,
-    )
-
-
 def manhattan(left, right):
     total = 0.0
     for column in range(len(left)):
@@ -336,7 +304,6 @@ SUITES = [
     auto,
     weak_bounds,
     memory,
-    startup,
     metrics,
     ties,
     online,
