@@ -1,9 +1,12 @@
 """Cases drawn from a seed, of every size, metric and method, each against its fastest peer.
 
 ``python -m benchmarks.suites.random_workloads SEED COUNT`` draws other cases. Indexes are built
-before the timing.
+before the timing. In some cases, rows are added and the oldest removed before each call, and that
+is timed too. A peer that cannot be edited is then built again.
 """
 
+import itertools
+import math
 import sys
 import time
 import warnings
@@ -17,6 +20,7 @@ from sklearn import neighbors
 
 import nearkin as nk
 from benchmarks.support.data import load
+from benchmarks.support.harness import timed
 from benchmarks.support.peers import CORES
 
 Call = Callable[[Any], Any]
@@ -24,7 +28,10 @@ Call = Callable[[Any], Any]
 _SEED, _N_CASES = 0, 80
 _MAX_VALUES = 40_000_000
 _SECONDS = 0.12  # For each entrant, beyond its first two calls.
-_MIN_SECONDS = 1e-3
+_MIN_SECONDS, _MIN_RATIO = 1e-3, 0.7  # A shorter call may be behind its peer, down to this ratio.
+_HOPELESS = 3  # A slow peer is not called again if it took so many times as long as another.
+_TINY_SHARE, _MIN_TINY_ROWS, _MAX_TINY_ROWS = 0.2, 10, 300
+_EDITED_SHARE, _MAX_EDITED_ROWS, _MAX_EDITS = 0.3, 100_000, 150
 _PRODUCTS = ("euclidean", "cosine", "inner_product")
 _OTHER_METRICS = (
     *("manhattan", "chebyshev", "minkowski", "sqeuclidean", "seuclidean", "mahalanobis"),
@@ -43,13 +50,23 @@ class Case(NamedTuple):
     n_columns: int
     n_queries: int
     k: int
+    n_edited: int  # The rows that are added, and as many removed, before each call.
     seed: int
 
     def __str__(self) -> str:
+        edits = f", {self.n_edited} edited between calls" if self.n_edited else ""
         return (
             f"{self.method}, {self.metric}, {self.data} {self.n_rows:,} x {self.n_columns:,}, "
-            f"{self.n_queries:,} a call, k={self.k}"
+            f"{self.n_queries:,} a call, k={self.k}{edits}"
         )
+
+
+class Entrant(NamedTuple):
+    call: Call
+    edit: Callable[[Any, np.ndarray], Any] | None = None  # Takes new rows, and the ids to remove.
+
+
+Entrants = dict[str, Callable[[Any], Entrant]]  # Each builds on some rows.
 
 
 @cache
@@ -90,18 +107,24 @@ def draw(rng: np.random.Generator) -> Case:
         most_rows = min(most_rows, 30_000, 6_000_000 // n_columns)
     if method == "outliers":  # Fitting searches for every row.
         most_rows = min(most_rows, int((1e9 / pair_cost) ** 0.5))
-    n_rows = _log_uniform(rng, 100, most_rows)
+    is_edited = method not in ("graph", "outliers") and rng.random() < _EDITED_SHARE
+    n_rows = _log_uniform(rng, 100, min(most_rows, _MAX_EDITED_ROWS) if is_edited else most_rows)
+    if rng.random() < _TINY_SHARE:
+        n_rows = _log_uniform(rng, _MIN_TINY_ROWS, _MAX_TINY_ROWS)
     has_trees = n_columns <= 4 and metric in ("euclidean", "manhattan", "chebyshev", "haversine")
     most_queries = 100_000 if has_trees else min(100_000, 1e9 / (n_rows * pair_cost))
     n_queries = _log_uniform(rng, 1, min(most_queries, _MAX_VALUES / 8 / width))
-    k = int(rng.choice([1, 5, 10, 10, 50]))
-    sizes = n_rows, n_columns, n_queries, k, int(rng.integers(2**31))
+    k = min(int(rng.choice([1, 5, 10, 10, 50])), n_rows // 2)
+    n_edited = min(int(rng.choice([1, 1, 10, 100])), n_rows // 10) * is_edited
+    sizes = n_rows, n_columns, n_queries, k, n_edited, int(rng.integers(2**31))
     return Case(str(method), str(metric), str(data), *sizes)
 
 
 def _rows_and_queries(case: Case, n_queries: int) -> tuple[Any, Any]:
+    """Draw the rows, with those that edits will add after them, and the queries."""
     rng = np.random.default_rng(case.seed)
-    shape = count, width = case.n_rows + n_queries, case.n_columns
+    n_rows = case.n_rows + 2 * _MAX_EDITS * case.n_edited
+    shape = count, width = n_rows + n_queries, case.n_columns
     if case.data not in _SYNTHETIC:
         source = _real(case.data)
         rows = source[np.resize(rng.permutation(source.shape[0]), count)]
@@ -120,17 +143,19 @@ def _rows_and_queries(case: Case, n_queries: int) -> tuple[Any, Any]:
         rows = rows - rows.min(axis=0)
     if case.metric == "nan_euclidean":
         rows[:, 1:][rng.random((count, width - 1)) < 0.1] = np.nan
-    return rows[: case.n_rows], rows[case.n_rows :]
+    return rows[:n_rows], rows[n_rows:]
 
 
-def _estimator(library: Any, case: Case, rows: Any, radius: float, **arguments: Any) -> Call:
-    """Fit scikit-learn's estimator for a case, or ours."""
-    arguments |= {"metric": case.metric, "p": 3 if case.metric == "minkowski" else 2}
+def _metric_params(case: Case, rows: Any) -> dict[str, Any] | None:
     if case.metric == "seuclidean":
-        arguments["metric_params"] = {"V": rows[:1000].var(axis=0, dtype=float) + 0.01}
+        return {"V": rows[:1000].var(axis=0, dtype=float) + 0.01}
     if case.metric == "mahalanobis":
-        covariance = np.cov(rows, rowvar=False) + 0.01 * np.eye(case.n_columns)
-        arguments["metric_params"] = {"VI": np.linalg.inv(covariance)}
+        return {"VI": np.linalg.inv(np.cov(rows, rowvar=False) + 0.01 * np.eye(case.n_columns))}
+    return {"p": 3} if case.metric == "minkowski" else None
+
+
+def _estimator(library: Any, case: Case, radius: float, rows: Any, **arguments: Any) -> Entrant:
+    """Fit scikit-learn's estimator for a case, or ours."""
     y = np.arange(case.n_rows) % 7
     name, first, method = {
         "search": ("NearestNeighbors", {"n_neighbors": case.k}, "kneighbors"),
@@ -144,20 +169,32 @@ def _estimator(library: Any, case: Case, rows: Any, radius: float, **arguments: 
         "radius_regress": ("RadiusNeighborsRegressor", {"radius": radius}, "predict"),
         "outliers": ("LocalOutlierFactor", {"n_neighbors": case.k, "novelty": True}, "predict"),
     }[case.method]
-    return getattr(getattr(library, name)(**first, **arguments).fit(rows, y), method)
+    model = getattr(library, name)(**first, metric=case.metric, **arguments).fit(rows, y)
+
+    def edit(new: Any, old: np.ndarray) -> None:
+        model.partial_fit(new, old % 7).forget(old)
+
+    return Entrant(getattr(model, method), edit if library is nk else None)
+
+
+def _index(case: Case, radius: float, rows: Any, **arguments: Any) -> Entrant:
+    index = nk.Index(rows, case.metric, **arguments)
+    within, search = partial(index.within, radius=radius), partial(index.search, k=case.k)
+
+    def edit(new: Any, old: np.ndarray) -> None:
+        index.add(new)
+        index.remove(old)
+
+    return Entrant(within if case.method == "within" else search, edit)
 
 
 def _unit(rows: np.ndarray) -> np.ndarray:
     return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-30)
 
 
-def _faiss(case: Case, rows: Any, radius: float) -> dict[str, Call]:
+def _faiss(case: Case, radius: float) -> Entrants:
     import faiss
 
-    if case.metric == "hamming" and case.method == "search":
-        binary = faiss.IndexBinaryFlat(8 * -(-case.n_columns // 8))
-        binary.add(np.packbits(rows, axis=1))
-        return {"faiss": lambda queries: binary.search(np.packbits(queries, axis=1), case.k)}
     kinds = {
         "euclidean": (faiss.METRIC_L2, radius**2),
         "sqeuclidean": (faiss.METRIC_L2, radius),
@@ -167,32 +204,63 @@ def _faiss(case: Case, rows: Any, radius: float) -> dict[str, Call]:
         "chebyshev": (faiss.METRIC_Linf, None),
     }
     kind, limit = kinds.get(case.metric, (None, None))
-    if kind is None or (case.method == "within" and limit is None):
+    is_binary = case.metric == "hamming"
+    if (kind is None and not is_binary) or (case.method == "within" and limit is None):
         return {}
-    prepare = _unit if case.metric == "cosine" else np.asarray
-    index = faiss.IndexFlat(case.n_columns, kind)
-    index.add(prepare(rows))
-    if case.method == "within":
-        return {"faiss": lambda queries: index.range_search(np.float32(prepare(queries)), limit)}
-    return {"faiss": lambda queries: index.search(prepare(queries), case.k)}
+    prepare = {"cosine": _unit, "hamming": partial(np.packbits, axis=1)}.get(
+        case.metric, np.asarray
+    )
+
+    def build(rows: Any) -> Entrant:
+        if is_binary:
+            index = faiss.IndexBinaryFlat(8 * -(-case.n_columns // 8))
+        else:
+            index = faiss.IndexFlat(case.n_columns, kind)
+        index.add(prepare(rows))
+
+        def edit(new: Any, old: np.ndarray) -> None:
+            index.add(prepare(new))
+            index.remove_ids(faiss.IDSelectorRange(0, len(old)))  # It numbers the rest again.
+
+        if case.method == "within":
+            return Entrant(lambda some: index.range_search(np.float32(prepare(some)), limit), edit)
+        return Entrant(lambda some: index.search(prepare(some), case.k), edit)
+
+    return {"faiss": build}
 
 
-def _trees(case: Case, rows: Any, radius: float) -> dict[str, Call]:
+def _trees(case: Case, radius: float) -> Entrants:
     from pykdtree.kdtree import KDTree
     from scipy.spatial import cKDTree
 
     p = {"euclidean": 2, "manhattan": 1, "chebyshev": np.inf, "minkowski": 3}.get(case.metric)
     if p is None or case.n_columns > 16:
         return {}
-    tree = cKDTree(rows, balanced_tree=False)
-    workers = CORES if case.n_queries > 200 else 1
-    if case.method == "within":
-        return {"cKDTree": partial(tree.query_ball_point, r=radius, p=p, workers=workers)}
-    peers: dict[str, Call] = {"cKDTree": partial(tree.query, k=case.k, p=p, workers=workers)}
-    return peers | ({"pykdtree": partial(KDTree(rows).query, k=case.k)} if p == 2 else {})
+    arguments = {"p": p, "workers": CORES if case.n_queries > 200 else 1}
+
+    def scipy_tree(rows: Any) -> Entrant:
+        tree = cKDTree(rows, balanced_tree=False)
+        if case.method == "within":
+            return Entrant(partial(tree.query_ball_point, r=radius, **arguments))
+        return Entrant(partial(tree.query, k=case.k, **arguments))
+
+    if case.method == "within" or p != 2:
+        return {"cKDTree": scipy_tree}
+    return {
+        "pykdtree": lambda rows: Entrant(partial(KDTree(rows).query, k=case.k)),
+        "cKDTree": scipy_tree,
+    }
 
 
-def _graph_entrants(case: Case, rows: Any, trial: Any) -> dict[str, Call]:
+def _sparse_product(case: Case, rows: Any) -> Entrant:
+    from sparse_dot_topn import sp_matmul_topn
+
+    n_threads = CORES if case.n_queries > 16 else None
+    arguments = {"top_n": case.k, "n_threads": n_threads, "sort": True}
+    return Entrant(partial(sp_matmul_topn, B=rows.T.tocsr(), **arguments))
+
+
+def _graph_entrants(case: Case, rows: Any, trial: Any) -> Entrants:
     import hnswlib
 
     from benchmarks.suites.calls import least_ef
@@ -213,52 +281,65 @@ def _graph_entrants(case: Case, rows: Any, trial: Any) -> dict[str, Call]:
 
     recall = min(index.measure_recall(trial, case.k), 0.99)
     theirs.set_ef(least_ef(recall_at, recall, case.k) or 32 * case.k)
-    peers = _faiss(case, rows, 0.0) | _trees(case, rows, 0.0)
-    return {"nearkin": partial(index.search, k=case.k), "hnswlib": search} | peers
+    graphs = {
+        "nearkin": lambda _: Entrant(partial(index.search, k=case.k)),
+        "hnswlib": lambda _: Entrant(search),
+    }
+    return graphs | _trees(case, 0.0) | _faiss(case, 0.0)
 
 
-def _entrants(case: Case, rows: Any, trial: Any) -> dict[str, Call]:
+def _entrants(case: Case, rows: Any, trial: Any) -> Entrants:
+    """Give nearkin, and then its peers, with the likely fastest first."""
     if case.method == "graph":
         return _graph_entrants(case, rows, trial)
-    radius = 0.0
+    metric_params, radius = _metric_params(case, rows), 0.0
     if case.method in ("within", "radius_regress"):  # One that holds about k rows.
-        nearest = _estimator(nk, case._replace(method="search"), rows, 0.0)(trial[:30])[0]
+        nearest = nk.Index(rows, case.metric, metric_params).search(trial[:30], case.k)[0]
         radius = float(np.median(nearest[:, -1]))
-    ours = _estimator(nk, case, rows, radius)
     is_search = case.method in ("search", "within")
-    if is_search:
-        parameters = ours.__self__.effective_metric_params_
-        index = nk.Index(rows, case.metric, parameters)
-        ours = partial(index.search, k=case.k)
-        if case.method == "within":
-            ours = partial(index.within, radius=radius)
-    entrants = {"nearkin": ours}
+    ours = _index if is_search else partial(_estimator, nk)
+    entrants: Entrants = {"nearkin": partial(ours, case, radius, metric_params=metric_params)}
+    if is_search and not sparse.issparse(rows):
+        entrants |= _trees(case, radius)
+        if case.n_queries * rows.size < 1e10:
+            entrants |= _faiss(case, radius)
+    elif case.method == "search" and case.metric == "cosine":
+        entrants["sparse_dot_topn"] = partial(_sparse_product, case)
     if case.metric != "inner_product":
         n_jobs = CORES if case.n_queries > 1000 else None  # Its threads take milliseconds to start.
-        entrants["scikit-learn"] = _estimator(neighbors, case, rows, radius, n_jobs=n_jobs)
-    if is_search and not sparse.issparse(rows):
-        entrants |= _trees(case, rows, radius)
-        if case.n_queries * rows.size < 1e10:
-            entrants |= _faiss(case, rows, radius)
-    elif case.method == "search" and case.metric == "cosine":
-        from sparse_dot_topn import sp_matmul_topn
-
-        n_threads = CORES if case.n_queries > 16 else None
-        product = partial(sp_matmul_topn, B=rows.T.tocsr(), top_n=case.k, n_threads=n_threads)
-        entrants["sparse_dot_topn"] = partial(product, sort=True)
+        arguments = {"metric_params": metric_params, "n_jobs": n_jobs}
+        entrants["scikit-learn"] = partial(_estimator, neighbors, case, radius, **arguments)
     return entrants
 
 
-def _seconds_a_call(call: Call, batches: list[Any]) -> float:
-    """Give the median time of calls, less the first."""
+def _caller(case: Case, build: Callable[[Any], Entrant], rows: Any) -> Call:
+    """Build an entrant, and give a function that makes any edit of the case, and then a call."""
+    entrant = build(rows[: case.n_rows])
+    if not case.n_edited:
+        return entrant.call
+    firsts = itertools.count(case.n_edited, case.n_edited)
+
+    def edit_and_call(queries: Any) -> Any:
+        stop = (first := next(firsts)) + case.n_rows
+        if entrant.edit is None:
+            return build(rows[first:stop]).call(queries)
+        entrant.edit(rows[stop - case.n_edited : stop], np.arange(first - case.n_edited, first))
+        return entrant.call(queries)
+
+    return edit_and_call
+
+
+def _seconds_a_call(case: Case, call: Call, batches: list[Any], best: float = math.inf) -> float:
+    """Give the median time of calls, less the first; or the mean, as a few edits do most work."""
     times: list[float] = []
-    while len(times) < 2000 and (len(times) < 3 or sum(times[2:]) < _SECONDS):
-        start = time.perf_counter()
-        call(batches[len(times) % len(batches)])
-        times.append(time.perf_counter() - start)
-        if len(times) == 2 and times[1] > 4 * _SECONDS:
+    most_calls = _MAX_EDITS if case.n_edited else 2000
+    while len(times) < most_calls and (len(times) < 3 or sum(times[2:]) < _SECONDS):
+        times.append(timed(partial(call, batches[len(times) % len(batches)]))[1])
+        if times[0] > max(_SECONDS, _HOPELESS * best):
+            return times[0]
+        if len(times) == 2 and times[1] > 2 * _SECONDS:
             break
-    return float(np.median(times[1:]))
+    return float((np.mean if case.n_edited else np.median)(times[1:]))
 
 
 def run(case: Case) -> dict[str, float]:
@@ -266,14 +347,15 @@ def run(case: Case) -> dict[str, float]:
     n_batches = max(1, 600 // case.n_queries)
     rows, queries = _rows_and_queries(case, n_batches * case.n_queries)
     batches = [queries[at * case.n_queries : (at + 1) * case.n_queries] for at in range(n_batches)]
-    times = {}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for name, call in _entrants(case, rows, queries[:600]).items():
+    times: dict[str, float] = {}
+    with warnings.catch_warnings(action="ignore"):
+        for name, build in _entrants(case, rows[: case.n_rows], queries[:600]).items():
+            call = _caller(case, build, rows)
             time.sleep(0.03)  # The last entrant's threads may still be spinning.
             if name == "nearkin":
-                _seconds_a_call(call, batches)  # Compiles and prepares.
-            times[name] = _seconds_a_call(call, batches)
+                _seconds_a_call(case, call, batches)  # Compiles and prepares.
+            best = min([*times.values()][1:], default=math.inf)
+            times[name] = _seconds_a_call(case, call, batches, best)
     return times
 
 
@@ -288,7 +370,7 @@ def random_workloads(seed: int = _SEED, n_cases: int = _N_CASES) -> None:
         lines.append((times[peer] / ours, ours, f"{peer} {1e3 * times[peer]:.3g} ms", case))
     print(f"Seed {seed}. Times faster than the fastest peer, and the time of one call:")
     for ratio, ours, theirs, case in sorted(lines):
-        verdict = "MISSED" if ratio < 1 and ours > _MIN_SECONDS else ""
+        verdict = "MISSED" if ratio < (1 if ours > _MIN_SECONDS else _MIN_RATIO) else ""
         print(f"{ratio:8.2f} {verdict:7}{case}: {1e3 * ours:.3g} ms, {theirs}")
     print(f"Geometric mean: {np.exp(np.mean(np.log([line[0] for line in lines]))):.1f}")
 
