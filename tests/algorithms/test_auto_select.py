@@ -61,9 +61,9 @@ def test_only_exact_codes_suit_their_projection_to_the_cpu(monkeypatch):
     """A graph's stored calibration would not hold for another projection."""
     rows = read_only(np.float32(manifold(9000, 384)))
     params = BuildParams(make_space("euclidean", None).metric, n_jobs=1, seed=0)
-    width = ApproxQuantizer(rows, params).routing_width
+    width = ApproxQuantizer.fit(rows, params).routing_width
     assert width < 384
     assert DotQuantizer(rows, params).pca
     monkeypatch.setattr(costs, "SPEEDS", costs.SPEEDS._replace(codes=1e6))
     assert not DotQuantizer(rows, params).pca
-    assert ApproxQuantizer(rows, params).routing_width == width
+    assert ApproxQuantizer.fit(rows, params).routing_width == width

@@ -57,6 +57,15 @@ def test_a_small_index_gets_codes_for_a_large_batch():
     )
 
 
+@pytest.mark.parametrize(("rank", "expected"), [(3072, "brute"), (8, "va_file")])
+def test_a_batch_gets_no_codes_that_would_rule_little_out(rank, expected):
+    rng = np.random.default_rng(0)
+    rows = rng.standard_normal((1400, rank), np.float32)
+    if rank < 3072:
+        rows = rows @ rng.standard_normal((rank, 3072), np.float32)
+    assert algorithm_of(nk.Index(rows)).for_queries(5000).name == expected
+
+
 def test_single_queries_earn_a_tree_and_then_the_fast_path(monkeypatch):
     index = nk.Index(ROWS)
     matrix = oracle.distances(QUERIES[:80], ROWS)

@@ -5,6 +5,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from algorithm_helpers import algorithm_of
 
 import nearkin as nk
 from nearkin.algorithms.brute import first_use
@@ -37,6 +38,15 @@ def test_tiny_calls_are_filtered_once_they_have_added_up_and_keep_their_answers(
 def test_a_large_call_is_filtered_at_once(filtering):
     search(1000, 5)
     assert filtering.called
+
+
+def test_a_tiny_index_gets_a_tree_only_once_the_process_has_earned_it(filtering):
+    def algorithm_after_a_search():
+        index = nk.Index(ROWS[:, :3])
+        index.search(ROWS[:, 3:6], 5)
+        return algorithm_of(index)._algorithm.name
+
+    assert [algorithm_after_a_search() for _ in range(5)][::4] == ["brute", "kd_tree"]
 
 
 def test_calls_for_most_of_the_rows_earn_no_filter(filtering):

@@ -7,6 +7,8 @@ benchmarks bear on the constants here.
 import math
 from functools import partial
 
+import numpy as np
+
 from nearkin._utils import sparse
 from nearkin._utils.arrays import CheckedRows, widened
 from nearkin.algorithms import costs
@@ -19,13 +21,16 @@ from nearkin.algorithms.base import (
 from nearkin.algorithms.brute.algorithm import BruteForce
 from nearkin.algorithms.brute.bit_scan import is_binary
 from nearkin.algorithms.brute.filtered import FilteredScan
+from nearkin.algorithms.brute.first_use import has_earned_kernels
 from nearkin.algorithms.brute.row_dots import suits_row_dots
 from nearkin.algorithms.brute.unfiltered import UnfilteredScan
 from nearkin.algorithms.deferred import DeferredBuild, Plan
 from nearkin.algorithms.kd_tree.algorithm import KDTree
 from nearkin.algorithms.kd_tree.build import LEAF_ROWS
+from nearkin.algorithms.quantization.dot_codes import OFFSET
 from nearkin.algorithms.quantization.pca import may_project
-from nearkin.algorithms.rows import is_on_disk, sample_rows
+from nearkin.algorithms.quantization.scaler import QUICK_SAMPLE_ROWS, fit_scaler
+from nearkin.algorithms.rows import are_bytes, is_on_disk, sample_rows
 from nearkin.algorithms.va_file.algorithm import VAFile
 from nearkin.metrics.base import Rows
 from nearkin.metrics.binary import SetSpace
@@ -37,7 +42,8 @@ MAX_BRUTE_ROWS = 2048
 
 _MAX_UNFILTERED_ROWS = 512  # Up to this many, a query takes microseconds without even a filter.
 _MAX_SMALL_TREE_COLUMNS = 6  # So few columns need no trial to show that a tree is the faster.
-# On few rows, a structure must also save this much, as its kernels may have to be compiled.
+_NARROW_SCAN_FACTOR = 1.8  # On so few columns, a scan takes this many times its counted cycles.
+# On few rows, codes must also save this much, as their kernels may have to be compiled.
 _FIRST_USE_CYCLES = 1e6
 _READING_QUERIES = 6  # A call that makes no panels still reads the rows, at this cost in queries.
 _TRIAL_QUERIES = 32
@@ -47,6 +53,9 @@ _FIRST_TRIAL_ROWS = 500
 _TRIAL_GROWTH = 4
 # Byte codes win a close call, since a single query reads only a quarter of the bytes in them.
 _CODES_DISCOUNT = 0.95
+_CODE_TRIAL_QUERIES, _CODE_TRIAL_ROWS = 16, 256
+_MIN_CODE_TRIAL_VALUES = 1 << 22  # Fewer are encoded in hardly more time than the trial takes.
+_QUERY_LEVELS = 127
 _SCAN, _CODES, _PROJECTED_CODES, _TREE = range(4)  # The ranks of the plans.
 
 
@@ -104,9 +113,40 @@ class _TrialTrees:
 
 def _tree_plan(rows: Rows, space: Space, params: BuildParams) -> Plan:
     """Plan a k-d tree. Its queries count as free, as their cost is known from trials only."""
-    cycles = costs.tree_build_cycles(*rows.shape)
-    cycles += _FIRST_USE_CYCLES * (len(rows) <= _MAX_UNFILTERED_ROWS)
-    return Plan(KDTree.name, _TREE, partial(KDTree.build, rows, space, params), cycles, lambda _: 0)
+
+    def suits_call(n_queries: int) -> bool:
+        is_tiny = len(rows) <= _MAX_UNFILTERED_ROWS
+        return not is_tiny or has_earned_kernels(params.metric, n_queries, 1, rows.shape)
+
+    build, cycles = partial(KDTree.build, rows, space, params), costs.tree_build_cycles(*rows.shape)
+    return Plan(KDTree.name, _TREE, build, cycles, lambda _: 0, suits_call)
+
+
+def _codes_suit_call(rows: Rows, params: BuildParams, n_queries: int) -> bool:
+    """Tell whether byte codes rule out enough rows to beat the float32 tiles.
+
+    They do not where all the rows are nearly equally far, as in thousands of independent columns.
+    A few queries gain from them even so, as they read a quarter of the bytes.
+    """
+    metric, n_columns = params.metric, rows.shape[1]
+    is_large = rows.size >= _MIN_CODE_TRIAL_VALUES and n_queries > _CODE_TRIAL_QUERIES
+    if not (is_large and metric.has_product_form()) or are_bytes(rows):
+        return True
+    sample = sample_rows(rows, _CODE_TRIAL_QUERIES + _CODE_TRIAL_ROWS, params.rng())
+    scaled = fit_scaler(sample, metric, QUICK_SAMPLE_ROWS).transform(sample).astype(np.float64)
+    queries, others = slice(_CODE_TRIAL_QUERIES), slice(_CODE_TRIAL_QUERIES, None)
+    squares = np.einsum("ij,ij->i", scaled, scaled)
+    products = np.einsum("qj,rj->qr", scaled[queries], scaled[others])
+    distances = np.sqrt(np.abs(squares[queries, None] + squares[others] - 2 * products))
+    # Rounding to a step loses a twelfth of its square in each column.
+    losses = np.abs(scaled).max(axis=1) * math.sqrt(n_columns / 12)
+    errors = losses[queries, None] / _QUERY_LEVELS + losses[others] / (OFFSET - 1)
+    # The nearest of the sample stands for the worst distance during a scan.
+    margins = distances - distances.min(axis=1, keepdims=True)
+    n_needless = np.count_nonzero((margins > 0) & (margins <= errors))
+    needless_cycles = n_needless * (n_columns + costs.measure_cycles(metric, n_columns))
+    saved_cycles = costs.float_filter_cycles(n_columns) - costs.code_filter_cycles(n_columns)
+    return bool(needless_cycles <= margins.size * saved_cycles)
 
 
 def _code_plan(rows: Rows, params: BuildParams, rank: int) -> Plan:
@@ -120,7 +160,8 @@ def _code_plan(rows: Rows, params: BuildParams, rank: int) -> Plan:
         return _CODES_DISCOUNT * costs.code_scan_cycles(params.metric, n_rows, n_columns, width, k)
 
     build = partial(VAFile, rows, params, may_project=rank == _PROJECTED_CODES)
-    return Plan(VAFile.name, rank, build, cycles, query_cycles)
+    suits_call = partial(_codes_suit_call, rows, params)
+    return Plan(VAFile.name, rank, build, cycles, query_cycles, suits_call)
 
 
 def _for_norm(rows: Rows, space: Space, params: BuildParams) -> Algorithm:
@@ -144,7 +185,8 @@ def _for_norm(rows: Rows, space: Space, params: BuildParams) -> Algorithm:
         building = tree.build_cycles / n_queries
         if is_narrow:
             searching = costs.narrow_tree_cycles(metric, n_columns, k)
-            tree_pays = building + searching < best.cycles_per_query(n_queries, k)
+            scanning = _NARROW_SCAN_FACTOR * best.cycles_per_query(n_queries, k)
+            tree_pays = n_rows > LEAF_ROWS and building + searching < scanning
         else:
             affordable = best.cycles_per_query(n_queries, USUAL_K) - building
             tree_pays = n_rows > MAX_BRUTE_ROWS and trials.is_cheaper(affordable)

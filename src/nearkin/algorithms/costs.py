@@ -128,7 +128,7 @@ def code_scan_cycles(metric: Metric, n_rows: int, n_columns: int, width: int, k:
 
 def narrow_tree_cycles(metric: Metric, n_columns: int, k: int) -> float:
     """Give the cycles of one query of a small `kd_tree` on few columns."""
-    return 2 * n_columns * tree_test_cycles(metric, 0, n_columns) + 90 * k
+    return 2 * n_columns * tree_test_cycles(metric, 0, n_columns) + k * (70 + 2.4 * min(k, 64))
 
 
 def code_build_cycles(n_rows: int, n_columns: int, width: int) -> float:

@@ -40,6 +40,8 @@ class Plan(NamedTuple):
     build: Callable[[], Algorithm]
     build_cycles: float
     query_cycles: Callable[[int], float]  # For a given k.
+    # A last check before it is built for a call of so many queries. A kept index skips it.
+    suits_call: Callable[[int], bool] = lambda _: True
 
     def cycles_per_query(self, n_queries: float, k: int) -> float:
         """Give the cycles of a query with its share of the build."""
@@ -117,7 +119,9 @@ class DeferredBuild(Algorithm):
             try:
                 if self._repays_calls():
                     self._switch_to(self._long_run_plan)
-                self._switch_to(self._choose(max(total, 1), k, self._plan))
+                plan = self._choose(max(total, 1), k, self._plan)
+                if plan is not self._plan and plan.suits_call(n_queries):
+                    self._switch_to(plan)
                 self._next_review = total * _REVIEW_GROWTH
             finally:
                 lock.release()

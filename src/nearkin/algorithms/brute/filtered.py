@@ -22,7 +22,7 @@ from nearkin.algorithms.base import (
     run_query_blocks,
 )
 from nearkin.algorithms.brute.exact_tiles import ExactTiles
-from nearkin.algorithms.brute.first_use import has_earned_filter
+from nearkin.algorithms.brute.first_use import has_earned_kernels
 from nearkin.algorithms.brute.row_dots import find_by_row_dots
 from nearkin.algorithms.brute.seeds import KeptTotals, choose_seeds, take_passing
 from nearkin.algorithms.brute.tiles import (
@@ -268,7 +268,7 @@ class FilteredScan(Algorithm):
         )
         if not (
             (filter_pays or suits_tiles)
-            and has_earned_filter(
+            and has_earned_kernels(
                 self._params.metric, n_queries, request.capacity, self._rows.shape
             )
         ):

@@ -2,8 +2,8 @@
 
 The filter's kernel takes seconds to compile and milliseconds to load, and saves a tiny call less
 than a millisecond. So it is used once the calls so far would have repaid its loading, by the ski
-rental rule, and so are the exact tiles. The answers are the same either way. The `commands`
-benchmark bears on the constants.
+rental rule, and so are the exact tiles and the k-d tree of a tiny index. The answers are the same
+either way. The `commands` benchmark bears on the constants.
 """
 
 from collections import Counter
@@ -17,8 +17,8 @@ _MIN_CALL_WORK = 1 << 19  # What a call counts for at least, so that few calls g
 _work_done: Counter[type[Metric]] = Counter()
 
 
-def has_earned_filter(metric: Metric, n_queries: int, k: int, shape: tuple[int, ...]) -> bool:
-    """Count a call for the k nearest of rows of some shape, and tell whether to filter them."""
+def has_earned_kernels(metric: Metric, n_queries: int, k: int, shape: tuple[int, ...]) -> bool:
+    """Count a call for the k nearest of rows of some shape, and tell whether to use those."""
     (n_rows, n_columns), kind = shape, type(metric)
     work = n_queries * n_rows * n_columns
     if 2 * k < n_rows:  # The k nearest are measured anyway, so otherwise a filter saves little.

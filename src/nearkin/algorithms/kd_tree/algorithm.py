@@ -57,6 +57,7 @@ _MIN_BLOCK, _MAX_BLOCK = 128, 4096
 # A query's work grows about as the square of the columns, so on more columns fewer queries are
 # worth a thread.
 _MIN_BLOCK_VALUES = 1 << 11
+_FIND_BLOCKS = 4  # `find` takes longer to start a thread than a prepared call does.
 _BLOCK_BYTES = 1 << 20
 _LEAF_LANES = min(LEAF_ROWS, NATIVE_BYTES)  # Up to eight registers of float64, so that none spills.
 _VISITED = np.iinfo(np.int32).max
@@ -92,9 +93,9 @@ class KDTree(Algorithm):
         max_block = _BLOCK_BYTES // (self._query_bytes + 16 * request.capacity)
         max_block = min(_MAX_BLOCK, max(8, max_block))
         reorder = partial(self._order_by_leaf, queries)
-        n_jobs = self._params.n_jobs
+        min_block, n_jobs = _FIND_BLOCKS * self.min_block, self._params.n_jobs
         return run_query_blocks(
-            search_block, len(queries), request, self.min_block, max_block, n_jobs, reorder
+            search_block, len(queries), request, min_block, max_block, n_jobs, reorder
         )
 
     def steps(self, queries: Queries, collector: Collector) -> list[Step]:
