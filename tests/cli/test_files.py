@@ -197,8 +197,16 @@ def test_json_values_of_any_types_pass_through(run, tmp_path):
     assert column(run("neighbors rows.json rows.json -k 1 --ignore meta"), "meta") == [meta, ""]
 
 
-def test_labels_that_differ_by_a_full_stop_are_pointed_out(run):
-    nk.save(nk.KNeighborsClassifier(1).fit(pd.DataFrame({"x": [1, 9]}), ["a", "b"]), "m.nk")
-    error = run("evaluate m.nk - --target y", "x,y\n2,a\n3,a.\n8,b\n").err
-    assert "'a' and 'a.' of the column 'y' count as two classes" in error
-    assert not run("evaluate m.nk - --target y", "x,y\n2,a\n3,a\n8,b\n").err
+def test_labels_that_differ_by_a_last_full_stop_are_one_class(run):
+    rows = "".join(
+        f"{x},{'<=50K' if x < 10 else '>50K'}{'' if x % 3 else '.'}\n" for x in range(20)
+    )
+    run("fit - --target y -k 1 --no-score --out m.nk", "x,y\n" + rows)
+    assert nk.load("m.nk").classes_.tolist() == ["<=50K", ">50K"]
+    later = run("evaluate m.nk - --target y --json", "x,y\n2.5,<=50K.\n17.5,>50K.\n")
+    assert json.loads(later.out)["scores"]["accuracy"] == 1
+
+    # A model that has both spellings as classes keeps them apart.
+    nk.save(nk.KNeighborsClassifier(1).fit(pd.DataFrame({"x": [1, 9]}), ["a", "a."]), "m.nk")
+    later = run("evaluate m.nk - --target y --json", "x,y\n2,a\n3,a.\n7,a.\n8,a.\n")
+    assert json.loads(later.out)["scores"]["accuracy"] == 0.75

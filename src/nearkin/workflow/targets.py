@@ -1,6 +1,5 @@
 """Finding a file's target column, and reading it as class labels or as amounts."""
 
-import logging
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
@@ -33,12 +32,12 @@ _POSITION = re.compile("-?[0-9]{1,9}")
 _INTEGER = re.compile("0|-?[1-9][0-9]{0,14}")  # With no leading zero, and exact as a float.
 _QUOTED_NUMBER = re.compile(r"""(['"])(-?[0-9.]+)\1""")
 _WHOLE_NUMBER = re.compile(r"^(-?[0-9]+)\.0$")
+_LAST_FULL_STOP = re.compile(r"(?<=\w)\.$")  # UCI's adult.test has ">50K." for adult's ">50K".
 # Labels are compared as numbers only below this. A float keeps every digit of a 15-digit number.
 _MAX_NUMERIC_LABEL = 1e15
 _NO_LABEL = "?"  # As in the UCI and ARFF files. Other words, such as None, can name a class.
 _MAX_LABELS_SHOWN = 4
 MAX_CLASSES_SHOWN = 12  # Where the user is to choose one of them.
-_log = logging.getLogger(__name__)
 
 
 class LabeledRows(NamedTuple):
@@ -128,7 +127,7 @@ def _distinct_texts(column: Column) -> list[str]:
 
 def _label_key(text: str) -> str:
     """Normalise a label, so that the spellings of one class have the same key."""
-    return _WHOLE_NUMBER.sub(r"\1", normalize_text(text))
+    return _WHOLE_NUMBER.sub(r"\1", _LAST_FULL_STOP.sub("", normalize_text(text)))
 
 
 def _commonest_spellings(texts: list[str], inverse: Positions) -> dict[str, Any]:
@@ -204,23 +203,6 @@ def _refuse_too_many_labels(column: Column, y: NDArray[Any]) -> None:
         )
 
 
-def _note_full_stops(column: Column, y: NDArray[Any], known: NDArray[Any] | None) -> None:
-    """Warn if two labels differ only by a final full stop, which is usually a mistake."""
-    own = set(y)
-    labels = set(map(to_text, own.union([] if known is None else known.ravel())))
-    for label in sorted(map(to_text, own)):
-        other = label[:-1] if label.endswith(".") else f"{label}."
-        if other in labels:
-            _log.warning(
-                "The labels %r and %r of the column %r count as two classes; if they are one, "
-                "spell them alike.",
-                label,
-                other,
-                column.name,
-            )
-            return
-
-
 def listed_labels(labels: Collection[Any], most: int = _MAX_LABELS_SHOWN) -> str:
     """Quote the first `most` labels for a message."""
     shown = [repr(format_label(to_text(label))) for label in islice(labels, most)]
@@ -275,7 +257,6 @@ def labeled_rows(
             y = y.astype(np.int64)
         elif known is not None and known.ndim == 1:
             y = _as_known_type(column, y, known)
-        _note_full_stops(column, y, known)
     n_unlabeled = len(has_target) - len(y)
     positions = np.flatnonzero(has_target)
     if n_unlabeled:
