@@ -236,6 +236,21 @@ def test_gower_does_not_take_its_ranges_from_one_row():
     assert words.partial_fit([["y"]], ["b"]).predict([["y"]]).tolist() == ["b"]
 
 
+def test_mahalanobis_does_not_take_a_singular_covariance_from_the_first_rows():
+    model = nk.KNeighborsClassifier(1, metric="mahalanobis")
+    with pytest.raises(ValueError, match="more rows than the 2 columns; got 2"):
+        model.partial_fit([[0, 0], [1, 1]], ["a", "a"])
+    assert not hasattr(model, "n_features_in_")
+
+    # Under the covariance of those two rows, [5, -5] would be at distance 0 from [0, 0].
+    model.partial_fit([[0, 0], [1, 1], [1, 0]], ["a"] * 3).partial_fit([[6, -5]], ["b"])
+    assert model.predict([[5, -5]]).tolist() == ["b"]
+
+    given = nk.KNeighborsClassifier(1, metric="mahalanobis", metric_params={"V": np.eye(2)})
+    given.partial_fit([[0, 0]], ["a"]).partial_fit([[6, -5]], ["b"])
+    assert given.predict([[5, -5]]).tolist() == ["b"]
+
+
 def test_the_first_row_of_a_class_without_weight_is_no_neighbor():
     model = nk.KNeighborsClassifier(2, class_weight={0: 1, 1: 1, 2: 0})
     model.partial_fit(np.array([[7.0], [10.0]]), [0, 1], classes=[0, 1, 2])

@@ -165,16 +165,23 @@ class NeighborsBase(SearchParams, BaseEstimator):
         return self._replace_training_set(edited, self._fitted_attributes(edited))
 
     def _check_first(self, first: TrainingSet) -> TrainingSet:
-        """Refuse to start from one row under Gower's distance, which keeps the first ranges."""
-        index = first.index
-        if index.n_rows == 1 and "ranges" not in (self.metric_params or {}):
-            found = index.metric_params()
-            if "ranges" in found and len(found["categorical"]) < index.n_features:
-                raise ValueError(
-                    "Gower's distance takes each column's range from the first call of "
-                    "partial_fit, and one row has no range. Start with a batch of typical rows, "
-                    "or pass metric_params={'ranges': [...]}."
-                )
+        """Refuse a first batch that is too small for the scales that the metric keeps from it."""
+        index, given = first.index, self.metric_params or {}
+        if index.n_rows > index.n_features or given.keys() & {"ranges", "V", "VI"}:
+            return first
+        found = index.metric_params()
+        if "VI" in found:  # It would be singular, and ignore some directions for good.
+            raise ValueError(
+                "mahalanobis takes its covariance from the first call of partial_fit, which needs "
+                f"more rows than the {index.n_features} columns; got {index.n_rows}. Start with a "
+                "batch of typical rows, or pass metric_params={'V': ...}."
+            )
+        if index.n_rows == 1 and "ranges" in found and len(found["categorical"]) < index.n_features:
+            raise ValueError(
+                "Gower's distance takes each column's range from the first call of partial_fit, "
+                "and one row has no range. Start with a batch of typical rows, or pass "
+                "metric_params={'ranges': [...]}."
+            )
         return first
 
     def _forget(self, ids: ArrayLike) -> Self:
