@@ -38,16 +38,8 @@ html_show_copyright = False
 html_show_sourcelink = False
 html_copy_source = False
 html_additional_pages = {"index": "redirect.html"}
-# These pages have no subpages to list.
-html_sidebars = {
-    page: []
-    for page in ["docs/index", "docs/guide", "docs/glossary", "docs/benchmarks", "CHANGELOG"]
-}
-html_theme_options = {
-    "navbar_align": "left",
-    "header_links_before_dropdown": 8,
-    "show_toc_level": 2,
-}
+html_sidebars = {"**": ["all-pages"]}
+html_theme_options = {"navbar_center": [], "show_toc_level": 2}
 
 
 def own_members(module: str, name: str) -> dict[str, list[str]]:

@@ -40,6 +40,11 @@ def test_the_reference_lists_each_public_name_once():
     assert sorted(listed) == sorted(public_names())
 
 
+def test_the_readme_links_to_every_page():
+    pages = {page.relative_to(ROOT).as_posix() for page in PAGES} - {"README.md", "docs/index.md"}
+    assert pages - set(re.findall(r"\]\(([^)#]*)\)", read("README.md"))) == set()
+
+
 def test_the_readme_repeats_only_times_that_the_benchmarks_give():
     times = re.findall(r"[\d.]+ s \|", read("README.md"))
     assert times

@@ -129,8 +129,8 @@ class AutoQueries(ClassNamePrefixFeaturesOutMixin, TransformerMixin, AutoAttribu
 
         A row is far out if it lies further from the fitted rows than 99% of those do from each
         other. It is also if a column with at least 5% of the weight has an unfamiliar value: a
-        number well beyond the fitted range, a new level of a category that had up to 24, or a text
-        with no known word. And it is if its missing cells hold 90% of the weight.
+        number or date well beyond the fitted range, a new level of a category that had up to 24, or
+        a text with no known word. And it is if its missing cells hold 90% of the weight.
 
         Parameters
         ----------

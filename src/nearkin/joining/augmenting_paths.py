@@ -1,4 +1,7 @@
-"""The least-cost matching of a sparse bipartite graph, by shortest augmenting paths."""
+"""The least-cost matching of a sparse bipartite graph, by shortest augmenting paths.
+
+This is the method of Jonker and Volgenant.
+"""
 
 from typing import NamedTuple
 

@@ -184,6 +184,12 @@ def join(
         which is equal for the rows of `left` that are one thing. A pandas frame has ``compared``,
         ``left_out`` and ``max_distance`` in its ``attrs``.
 
+    Notes
+    -----
+    A row with nothing in the compared columns matches nothing. Among numbers, a gap adds the
+    squared difference that is expected of a random value of its column. Of rows that are equally
+    far, the first comes first. In a self-join, two rows that match each other appear twice.
+
     Examples
     --------
     >>> import pandas as pd

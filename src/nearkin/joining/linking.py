@@ -1,4 +1,11 @@
-"""The search under the evidence distance: candidates from an `Index`, and learned field weights."""
+"""The search under the evidence distance: candidates from an `Index`, and learned field weights.
+
+The candidates are the records whose bags are nearest by cosine distance. The weights come from hard
+expectation-maximisation: mutually nearest records that pass Lowe's ratio test are taken for
+matches, and a diagonal linear discriminant weighs each field by how well it tells those from their
+runners-up. Where a row has at most one match, it moves away from a query as far as another query is
+nearer to it. That corrects for hubs, much as cross-domain similarity local scaling does.
+"""
 
 import numpy as np
 from scipy import sparse

@@ -1,7 +1,15 @@
 """The evidence distance between records, from 0 to 1.
 
 It follows the model of Fellegi and Sunter (1969): each field adds evidence, and agreement on a rare
-value adds more. docs/linking.md gives the whole formula.
+value adds more.
+
+1. Each cell gets a similarity from 0 to 1. That of a text is in `similarity.py`. That of a quantity
+   is the log of the chance that two random values are so near, over the log of the chance that two
+   are equal.
+2. The dissimilarities are averaged, each weighted by its cell's rarity and its field's weight. A
+   cell opposite a blank counts only as far as it is found in another field.
+3. If a text is compared, a share of the distance comes from the cosine distance of the bags.
+4. Blanks move the distance towards `_BLANK_DISTANCE`, unless the records agree on enough.
 """
 
 import numpy as np

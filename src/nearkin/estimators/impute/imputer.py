@@ -123,6 +123,13 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     n_features_in_, feature_names_in_
         As in scikit-learn.
 
+    Notes
+    -----
+    A row is compared on the columns that it has. In a table, each number is scaled by two standard
+    deviations. A donor's own gaps count as the column's mean or as a mismatch, so a donor is not
+    near just because it has few values. A marker such as ``NA`` is a gap among categories only if
+    a column of numbers in the fitted table has it too.
+
     Examples
     --------
     >>> import numpy as np
