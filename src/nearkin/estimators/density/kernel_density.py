@@ -69,7 +69,10 @@ class KernelDensity(BaseEstimator):
     ----------
     bandwidth : float, "scott" or "silverman", default=1.0
         The width of the kernel, or a rule of thumb for it. Unlike in scikit-learn, a rule scales
-        with the standard deviation of the rows, and counts their weights.
+        with the standard deviation of the rows, and counts their weights. For n rows of d columns,
+        Scott's is ``s * n ** (-1 / (d + 4))``, where ``s ** 2`` is the columns' mean variance.
+        Silverman's has ``n * (d + 2) / 4`` in place of n. With weights, n is their sum if they are
+        whole numbers, and otherwise the effective sample size.
     algorithm : {"auto", "kd_tree", "ball_tree"}, default="auto"
         The class of `tree_`.
     kernel : str, default="gaussian"
