@@ -7,7 +7,7 @@ import tracemalloc
 import numpy as np
 import oracle
 import pytest
-from algorithm_helpers import algorithm_of, manifold, recall_of
+from algorithm_helpers import algorithm_of, manifold, recall_of, snapshot_of
 
 import nearkin as nk
 from nearkin.algorithms.graph import nodes
@@ -109,6 +109,29 @@ def test_updated_rows_are_saved_beside_the_structure(kind, path, monkeypatch):
     np.testing.assert_array_equal(loaded.ids, np.arange(len(rows)))
     np.testing.assert_array_equal(loaded.get(loaded.ids), rows)
     assert recall_of(loaded, QUERIES, rows, 10) > arguments.get("recall", 1) - 0.01
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"algorithm": "va_file"},
+        {"algorithm": "va_file", "metric": "manhattan"},
+        {"algorithm": "graph", "recall": 0.9},
+        {"memory": 60 * len(BYTES)},
+        {"algorithm": "graph", "recall": 0.9, "memory": 250 * len(BYTES)},
+    ],
+)
+def test_an_index_of_bytes_opens_after_it_was_given_floats(arguments, path):
+    index, queries = nk.Index(BYTES, **arguments), queries_for(BYTES)
+    index.add(queries[:3])
+    nk.save(index, path)
+    loaded, rows = nk.load(path, mmap=True), np.vstack([BYTES, queries[:3]])
+    np.testing.assert_array_equal(loaded.get(loaded.ids), rows)
+    distances = oracle.distances(queries[:50], rows, arguments.get("metric", "euclidean"))
+    is_right = loaded.search(queries[:50], 10)[0] <= np.sort(distances)[:, [9]]
+    assert is_right.mean() >= arguments.get("recall", 1)
+    held = sum(segment.max_bytes for segment in snapshot_of(loaded).segments)
+    assert held <= arguments.get("memory", np.inf)
 
 
 @pytest.mark.parametrize("mmap", [False, True])

@@ -245,7 +245,9 @@ class IndexConfig:
         if state is not None and state.keys().isdisjoint(SEGMENT_KEYS):
             if sparse.issparse(rows) or not VAFile.supports(self.space):
                 raise ValueError("The stored VA-file does not fit the stored metric.")
-            return VAFile(rows, self.build_params, state=state)
+            restored = VAFile.restored(rows, self.build_params, state)
+            spec = self._spec if self._spec.is_exact else Auto
+            return restored or self._build_exact(spec, rows, max_bytes)
         if state is None and self._least_graph_bytes(rows.shape[0]) > max_bytes:
             return self._build_exact(Auto, rows, max_bytes)  # Until a merge makes space.
         if issubclass(self._spec, ApproximateAlgorithm):

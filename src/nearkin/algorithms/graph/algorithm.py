@@ -126,11 +126,12 @@ class Graph(ApproximateAlgorithm):
         own_bytes = layout.n_bytes(rows.shape, params.metric)
         suits_codes = has_budget or rows.shape[1] > _MAX_TREE_COLUMNS
         self._shares_codes = layout.has_full_codes and suits_codes
+        exact_state = state and state.get("exact")
         if self._shares_codes:
             self.exact = VAFile(rows, params, borrowed=self._full_codes())
-        elif state and state.get("exact"):
-            self.exact = VAFile(rows, params, state=state["exact"])
-        elif suits_codes and not has_budget:  # The rows are bytes.
+        elif exact_state and (restored := VAFile.restored(rows, params, exact_state)):
+            self.exact = restored
+        elif suits_codes and not has_budget:  # The graph was built on rows of bytes.
             self.exact = VAFile(rows, params, may_project=False)
         else:
             self.exact = build_exact(max_bytes - own_bytes)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -127,7 +127,6 @@ def max_code_bytes(rows: Rows, may_project: bool) -> int:
 
 def _checked_state(state: dict[str, Any], rows: Rows, metric: Metric) -> StoredCodes | None:
     """Give a file's codes, or None if they are laid out for another CPU."""
-    check_keys("VA-file", state, VA_FILE_KEYS)
     if state["tile_form"] != _TILE_FORM:
         return None
     axes = checked_array("VA-file", state["axes"], np.float64, None, None)
@@ -182,6 +181,18 @@ class VAFile(Algorithm):
         self._brute = FilteredScan(rows, params)
         self._scan_params = _scan_params(self.quantizer, params.metric, rows.shape[1])
         self.min_block = max(TILE_QUERIES, _MIN_BLOCK_WORK // rows.size)
+
+    @classmethod
+    def restored(cls, rows: Rows, params: BuildParams, state: dict[str, Any]) -> Self | None:
+        """Undo `state`, or give None if that lacks the full-width codes that these rows need.
+
+        Rows of bytes are their own codes. But once an index has been given other values too, its
+        file holds all the rows as floats.
+        """
+        check_keys("VA-file", state, VA_FILE_KEYS)
+        panels, _, packed_codes, _ = state["tables"]
+        full_codes = packed_codes if np.size(state["axes"]) else panels
+        return cls(rows, params, state=state) if len(full_codes) or are_bytes(rows) else None
 
     def state(self, kept: Positions | None = None) -> dict[str, Any] | None:
         if self._rows.size < MIN_STORED_VALUES:
