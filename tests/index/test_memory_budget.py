@@ -151,6 +151,11 @@ def test_sizes_are_read_and_written(text, n_bytes):
     assert n_bytes <= checked_memory(size_text(n_bytes)) <= 1.01 * n_bytes
 
 
+def test_every_size_that_a_refusal_can_name_is_read_in_full():
+    sizes = [digits * 10**power for digits in range(100, 1000) for power in range(10)]
+    assert [checked_memory(size_text(size)) for size in sizes] == sizes
+
+
 @pytest.mark.parametrize("memory", ["lots", "1,5GB", "320 Mb", "-1MB", -1, np.nan, True, [1]])
 def test_what_is_no_size_is_refused(memory):
     with pytest.raises(ValueError, match="memory must be"):

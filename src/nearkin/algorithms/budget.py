@@ -4,6 +4,7 @@ import ctypes
 import math
 import re
 from contextlib import suppress
+from decimal import Decimal
 from numbers import Real
 
 from nearkin.algorithms.auto_select import Auto
@@ -29,7 +30,8 @@ def checked_memory(memory: object) -> float:
     if isinstance(memory, str) and (match := _SIZE.fullmatch(memory.strip())):
         number, prefix, is_binary = match.groups()
         power = _PREFIXES.index(prefix.lower()) + 1 if prefix else 0
-        return float(number) * float(1024 if is_binary else 1000) ** power
+        # In floats, "8.19MB" would fall just short of 8,190,000 bytes.
+        return float(Decimal(number) * (1024 if is_binary else 1000) ** power)
     if isinstance(memory, Real) and not isinstance(memory, bool) and float(memory) >= 0:
         return float(memory)
     raise ValueError(
