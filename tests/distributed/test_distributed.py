@@ -2,6 +2,7 @@
 
 import gc
 import os
+import pickle
 import signal
 import sys
 import time
@@ -315,6 +316,13 @@ def test_a_worker_killed_in_mid_query(client, tmp_path):
     np.testing.assert_array_equal(
         future.result(120), nk.KNeighborsClassifier().fit(ROWS, LABELS).predict_proba(QUERIES)
     )
+
+
+def test_a_replica_takes_moved_shards_whose_longest_series_differ():
+    series = np.array([[1, 2, 3], [4, 5, np.nan]])
+    params = ShardParams("dtw", None, SearchParams())
+    shards = pickle.loads(pickle.dumps([Shard(series[[row]], row, params) for row in range(2)]))
+    np.testing.assert_array_equal(Replica.of(shards, params).index.rows(), series)
 
 
 def test_a_replica_of_hashes_takes_hashes():

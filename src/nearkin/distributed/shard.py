@@ -11,6 +11,7 @@ from nearkin.algorithms.base import merge_nearest
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.algorithms.config import SearchParams
 from nearkin.index import FrozenIndex, Index, concatenated_ranges, freeze, has_open_tie, unfreeze
+from nearkin.metrics.padded_series import padded_to
 from nearkin.predict.neighbors import NeighborBatch
 from nearkin.predict.targets import as_sample_weight
 from nearkin.predict.training_set import TrainingSet
@@ -233,7 +234,10 @@ class Replica(Shard):
     @classmethod
     def of(cls, shards: list[Shard], params: ShardParams) -> "Replica":
         """Index the rows of all the shards together."""
-        rows = np.concatenate([one.index.stored_rows_of(one.index.ids()) for one in shards])
+        blocks = [one.index.stored_rows_of(one.index.ids()) for one in shards]
+        # A shard of series that was moved or saved is only as wide as its own longest.
+        width = max(block.shape[1] for block in blocks)
+        rows = np.concatenate([padded_to(block, width) for block in blocks])
         # Stored rows do not show all that was inferred from them, such as the dtype of hashes.
         inferred = shards[0].index.metric_params()
         params = params._replace(metric_params={**(params.metric_params or {}), **inferred})
