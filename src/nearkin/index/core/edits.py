@@ -149,13 +149,13 @@ class Journal:
         maps = [None if one.is_deduplicated else one.new_id_map() for one in base.segments]
         self._segments = list(zip(base.segments, maps, strict=True))[::-1]
         segments = [
-            one if id_map is None else replace(one, shared_id_map=read_only(id_map.view()))
+            one if id_map is None else replace(one, known_id_map=read_only(id_map.view()))
             for one, id_map in self._segments[::-1]
         ]
         rows, id_map = read_only(self._rows.view()), read_only(self._id_map.view())
         scan = UnfilteredScan(rows, base.config.build_params)
         self.view = base.with_segments(
-            [*segments, Segment(rows, id_map, scan, capacity, shared_id_map=id_map)]
+            [*segments, Segment(rows, id_map, scan, capacity, known_id_map=id_map)]
         )
 
     def place_of(self, row_id: int) -> tuple[Ids | None, int] | None:

@@ -43,9 +43,9 @@ class Segment:
     stored: Positions | None = None  # The stored row of each id, unless they are in the same order.
     by_stored: Positions | None = None  # If deduplicated: the positions of the ids, by stored row.
     inserted_rows: Rows | None = None
-    known_id_map: Ids | None = None  # An edit derives `id_map` far quicker than `stored` gives it.
-    # Searched in place of `id_map`. A `Journal` sets it to a copy, in which it marks its removals.
-    shared_id_map: Ids | None = None
+    # The `id_map`, if it need not be computed. An edit derives it from the old segment's. A
+    # `Journal` gives the segments of its view a map in which it marks its later removals.
+    known_id_map: Ids | None = None
 
     @classmethod
     def build(
@@ -104,7 +104,7 @@ class Segment:
     def keeping(self, live: NDArray[np.bool_]) -> "Segment":
         """Give the segment with a new mask of live ids."""
         n_live = int(np.count_nonzero(live))
-        return replace(self, live=live, n_live=n_live, known_id_map=None, shared_id_map=None)
+        return replace(self, live=live, n_live=n_live, known_id_map=None)
 
     def without(self, positions: Positions) -> "Segment":
         """Give the segment without the live ids at some positions of `ids`."""
@@ -143,7 +143,8 @@ class Segment:
         algorithm = self.algorithm.with_effort_factor(effort_factor)
         if algorithm is self.algorithm:
             return self
-        return replace(self, algorithm=algorithm, shared_id_map=self.search_map)
+        id_map = self.search_map
+        return replace(self, algorithm=algorithm, known_id_map=id_map if len(id_map) else None)
 
     def positions_of(self, ids: Ids) -> tuple[Positions, NDArray[np.bool_]]:
         """Find ids among `ids`, and tell which of them are live there."""
@@ -224,7 +225,7 @@ class Segment:
         return read_only(self.ids if is_listed else self.new_id_map())
 
     def new_id_map(self) -> Ids:
-        """Give a copy of `id_map`, which is not itself made for this."""
+        """Give a writable `id_map` of the caller's own, and keep none in the segment."""
         if self.known_id_map is not None:
             return self.known_id_map.copy()
         if self.stored is None:
@@ -243,8 +244,8 @@ class Segment:
     @property
     def search_map(self) -> Ids:
         """The id map for a request. It is empty if the ids are just the stored rows' positions."""
-        if self.shared_id_map is not None:
-            return self.shared_id_map
+        if self.known_id_map is not None:
+            return self.known_id_map
         is_whole = self.stored is None and self.live is None and self.inserted_rows is None
         return NO_ID_MAP if is_whole and self.id_list[-1] == len(self.id_list) - 1 else self.id_map
 
