@@ -16,7 +16,7 @@ from nearkin._utils.arrays import CheckedRows, widened
 from nearkin._utils.threads import cached_property
 from nearkin.algorithms import costs, registry
 from nearkin.algorithms.auto_select import MAX_BRUTE_ROWS, Auto, graph_may_pay
-from nearkin.algorithms.base import Algorithm, AlgorithmSpec, checked_build_params
+from nearkin.algorithms.base import USUAL_K, Algorithm, AlgorithmSpec, checked_build_params
 from nearkin.algorithms.budget import (
     EDIT_BYTES,
     ID_BYTES,
@@ -312,7 +312,7 @@ class IndexConfig:
             ef_by_k=ef_by_k,
         )
         # Any other k is calibrated when it is first asked for.
-        if calibrator.ef(10) == USE_EXACT and is_auto:
+        if calibrator.ef(USUAL_K) == USE_EXACT and is_auto:
             return build_exact(max_bytes)
         if self.has_budget:
             release_freed_memory()

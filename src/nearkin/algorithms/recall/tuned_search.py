@@ -32,7 +32,7 @@ from nearkin.simd.compiler import kernel
 from nearkin.storage.objects import check_keys
 from nearkin.storage.stored_names import SEGMENT_KEYS
 
-_K_FOR_RADIUS = 10, 100  # A search by radius tries these k, and then searches exactly.
+KS_FOR_RADIUS = 10, 100  # A search by radius tries these k, and then searches exactly.
 # Part of the model file format: the ef of a k for which only an exact search will do.
 USE_EXACT = 0
 # For exact search, inserted rows get byte codes in runs of so many values: some milliseconds' work.
@@ -375,7 +375,7 @@ class RecallTunedSearch(Algorithm):
         result = SearchResult.empty(queries.shape[0], request.capacity)
         pending = np.arange(queries.shape[0])
         n_allowed = self._allowed.count(request.id_map)
-        for k in _K_FOR_RADIUS:
+        for k in KS_FOR_RADIUS:
             if k > n_allowed or not len(pending) or self.ef(k) == USE_EXACT:
                 break
             nearest = self._nearest(queries[pending], SearchRequest(k, id_map=request.id_map))

@@ -8,14 +8,13 @@ from nearkin._utils.arrays import Floats, Ids
 from nearkin._utils.progress import as_job
 from nearkin.algorithms.recall.calibration import BASE_EFFORT_FACTOR, EXACT_EFFORT_FACTOR
 from nearkin.algorithms.recall.monitor import MAX_SAMPLE, RecallMonitor, Search
-from nearkin.algorithms.recall.tuned_search import RETRY_FACTOR
+from nearkin.algorithms.recall.tuned_search import KS_FOR_RADIUS, RETRY_FACTOR
 from nearkin.index.core.snapshot import Snapshot
 from nearkin.index.search.prepared import PreparedCalls
 from nearkin.index.search.searches import Searches
 
 _MAX_CALIBRATION_QUERIES = 2 * MAX_SAMPLE
 _MAX_EFFORT_FACTORS = 16  # Whose searches are kept.
-_K_FOR_RADIUS = 10  # A radius search takes the effort factor that is monitored for this k.
 
 
 class Monitors:
@@ -128,7 +127,8 @@ class MonitoredSearches(Searches):
         return self.at_effort_factor(monitor.effort_factor), monitor
 
     def for_radius(self, queries: Any) -> Searches:
-        k = min(_K_FOR_RADIUS, self.snapshot.n_rows)
+        # A search by radius takes the effort factor of the first k that it tries.
+        k = min(KS_FOR_RADIUS[0], self.snapshot.n_rows)
         self.nearest(queries[:: 1 + queries.shape[0] // MAX_SAMPLE], k)
         return self.at_effort_factor(self._monitors.of(k).effort_factor)
 
