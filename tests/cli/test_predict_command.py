@@ -115,6 +115,18 @@ def test_plain_estimators_leave_out_just_the_row_itself(predict, model, monkeypa
     assert "learned 200 of the 260 rows" in err
 
 
+@pytest.mark.parametrize("model", [nk.KNeighborsClassifier(), nk.AutoClassifier()], ids=repr)
+def test_a_left_out_row_is_far_out_by_its_distance_to_the_others(predict, model):
+    rows = X.copy()
+    rows.loc[7] = -40.0
+    model.fit(rows, GRADES)
+    assert not predict(model, rows)[0]["far_out"][7]
+    out, _ = predict(model, rows, "--leave-one-out", "--abstain-far-out")
+    assert out["far_out"][7]
+    assert out["far_out"].mean() < 0.05
+    assert_array_equal(out["prediction"].isna(), out["far_out"])
+
+
 def test_a_gower_model_knows_rows_that_differ_only_in_a_word(predict):
     rows = pd.DataFrame(
         {"a": X["a"].round(), "b": X["b"] > 0, "c": [f"w{at}" for at in range(260)]}

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import norm
 
-from nearkin._utils.arrays import CheckedRows, Floats
+from nearkin._utils.arrays import CheckedRows, Floats, Ids
 from nearkin._utils.hashes import content_hashes
 from nearkin.index import FrozenIndex
 
@@ -42,14 +42,18 @@ def _reference_distances(index: FrozenIndex) -> Floats:
     return np.sort(_comparable(index, rows[sample], distances[:, 0]))
 
 
-def remoteness(index: FrozenIndex, queries: CheckedRows) -> Floats:
+def remoteness(index: FrozenIndex, queries: CheckedRows, own_ids: Ids | None = None) -> Floats:
     """Give each query's remoteness: the quantile of its distance to the nearest row.
 
-    The quantile is among the distances from each training row to its own nearest different row.
+    The quantile is among the distances from each training row to its own nearest different row. If
+    the queries are training rows, `own_ids` leaves each out of its own search.
     """
-    if not index.n_rows:
+    if index.n_rows < (1 if own_ids is None else 2):
         return np.ones(queries.shape[0])
-    distances, _ = index.nearest(queries, 1)
+    if own_ids is None:
+        distances, _ = index.nearest(queries, 1)
+    else:
+        distances, _ = index.nearest_others(queries, own_ids, 1)
     return remoteness_at(index, _comparable(index, queries, distances[:, 0]))
 
 

@@ -161,8 +161,10 @@ def _predicted_columns(
     model: Predictor, X: TableLike, coverage: float, threshold: Threshold | None
 ) -> dict[str, Any]:
     if _is_single_output_classifier(model):
-        return _class_columns(cast(Classifier, model), X, threshold)
-    return _value_columns(model, X, coverage)
+        columns = _class_columns(cast(Classifier, model), X, threshold)
+    else:
+        columns = _value_columns(model, X, coverage)
+    return columns | {"far_out": model.far_out(X)}
 
 
 def _leave_one_out_columns(
@@ -253,13 +255,11 @@ def predict_file(
     report("Predicting", n_done)
     for chunk in _small_chunks(model, data, dialect):
         X = model_input(model, chunk.features)
-        far_out = model.far_out(X)
-        ids = finder.ids_of(X) if finder and len(far_out) else np.empty(0, np.int64)
+        ids = finder.ids_of(X) if finder and chunk.original.num_rows else np.empty(0, np.int64)
         if options.leave_one_out and (ids != NOT_LEARNED).any():
             columns = _leave_one_out_columns(model, X, ids, options.coverage, threshold)
         else:
             columns = _predicted_columns(model, X, options.coverage, threshold)
-        columns["far_out"] = far_out
         if classes is not None:
             columns = _with_abstentions(cast(Classifier, model), columns, options)
         yield with_columns(chunk.original, columns)

@@ -273,8 +273,9 @@ class NeighborsPredictor(NeighborsBase):
         if X is None:
             raise ValueError("This takes rows to compare with the fitted ones, and not None.")
         training_set = self._fitted()
-        queries, _ = self._validate_queries(training_set, X)
-        return remoteness(training_set.weighted_rows, queries) > FAR_OUT
+        queries, left_out = self._validate_queries(training_set, X)
+        own_ids = None if left_out is None else left_out.ids
+        return remoteness(training_set.weighted_rows, queries, own_ids) > FAR_OUT
 
     def _training_data(self) -> TrainingData:
         training_set = self._fitted()
