@@ -16,7 +16,6 @@ from nearkin._utils.arrays import Floats, Ids
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.auto.metric.embedding import Softmax
 from nearkin.index import DenseBuffer, Neighborhoods, PreparedCall
-from nearkin.predict.averages import average
 from nearkin.predict.local_linear import (
     LocalPoints,
     Workspace,
@@ -27,10 +26,9 @@ from nearkin.predict.local_linear import (
 )
 from nearkin.predict.neighbor_targets import NeighborTargets
 from nearkin.predict.neighbors import NeighborBatch
-from nearkin.predict.predict import PredictParams
+from nearkin.predict.predict import PredictParams, vote_or_average, with_weights
 from nearkin.predict.shared_search import SharedSearch
 from nearkin.predict.training_set import TrainingSet
-from nearkin.predict.vote import vote
 from nearkin.predict.weights import (
     DISTANCE_POWERS,
     SMOOTHING_KERNELS,
@@ -158,27 +156,16 @@ class OneQuerySearch(SharedSearch):
         counts, weights = weighed
         if params.aggregate == "linear":
             self._fit_plane(weights, params.ridge)
-        (batch,) = self.batches
-        found = batch.neighborhoods
-        return [
-            NeighborTargets(
-                counts, found.entries, found.distances, weights, own, batch.sample_weight
-            )
-            for own in batch.targets
-        ]
+        return with_weights(self.batches[0], counts, weights)
 
     def values(self, params: PredictParams) -> Floats:
-        by_output = None if self.training_set.classes else self._weigh(params)
-        if by_output is None:
+        if (by_output := self._weigh(params)) is None:
             return super().values(params)
-        pairs = zip(by_output, self.batches[0].set_totals, strict=True)
-        return np.array([average(params.aggregate, own, sets) for own, sets in pairs]).T
+        return np.array(vote_or_average(self.batches[0], by_output, params)).T
 
     def probabilities(self, params: PredictParams) -> list[Floats]:
-        by_output = self._weigh(params)
-        if by_output is None:
+        if (by_output := self._weigh(params)) is None:
             return super().probabilities(params)
-        (batch,), (neighbors,) = self.batches, by_output
-        result = np.zeros((1, batch.n_classes[0]))
-        vote(neighbors, batch.set_totals[0], params.tie_break, batch.class_weights[0], result)
-        return [result]
+        result = [np.zeros((1, count)) for count in self.training_set.n_classes]
+        vote_or_average(self.batches[0], by_output, params, result)
+        return result

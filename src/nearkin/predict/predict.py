@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nearkin._utils.arrays import Floats
+from nearkin._utils.arrays import Floats, Ids
 from nearkin._utils.messages import option
 from nearkin._utils.progress import as_job
 from nearkin.predict.averages import AVERAGES, average
@@ -62,12 +62,15 @@ def weigh(batch: NeighborBatch, params: PredictParams) -> list[NeighborTargets]:
     if params.aggregate == "linear":
         ridge = check_ridge(params.ridge)
         weights = local_linear_weights(batch.points, weights, batch.entry_weights, ridge)
-    found = used.neighborhoods
+    return with_weights(used, used.neighborhoods.counts, weights)
+
+
+def with_weights(batch: NeighborBatch, counts: Ids, weights: Floats) -> list[NeighborTargets]:
+    """Give each output's targets, with the weights of each query's first `counts` entries."""
+    found = batch.neighborhoods
     return [
-        NeighborTargets(
-            found.counts, found.entries, found.distances, weights, own, used.sample_weight
-        )
-        for own in used.targets
+        NeighborTargets(counts, found.entries, found.distances, weights, own, batch.sample_weight)
+        for own in batch.targets
     ]
 
 
@@ -79,8 +82,18 @@ def predict(
     `probabilities`, if given, has a zeroed array for each output, with a row for each of all the
     queries. The batch's rows of it are filled in.
     """
+    return vote_or_average(batch, weigh(batch, params), params, probabilities)
+
+
+def vote_or_average(
+    batch: NeighborBatch,
+    by_output: list[NeighborTargets],
+    params: PredictParams,
+    probabilities: Sequence[Floats] = (),
+) -> list[Floats]:
+    """Finish `predict`, from a batch's weighed neighbours."""
     predictions = []
-    for output, neighbors in enumerate(weigh(batch, params)):
+    for output, neighbors in enumerate(by_output):
         sets = batch.set_totals[output]
         if not batch.n_classes:
             predictions.append(average(params.aggregate, neighbors, sets))
