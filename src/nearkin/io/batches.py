@@ -15,6 +15,7 @@ from nearkin.tables.table import ParseHints
 # These bound a reader's memory. The benchmark suite `reading` measures that, and its speed.
 _MAX_BATCH_ROWS = 20_000
 _MAX_BATCH_CELLS = 1 << 21
+MAX_BATCH_OBJECTS = 1 << 20  # For a reader that holds each cell as a Python object.
 
 # A table may have the larger of these two numbers of cells. Most formats do not write empty cells,
 # so a small file can describe a huge table.

@@ -39,13 +39,9 @@ _NUMBERING_WORDS = re.compile(
 )
 
 
-def _names(table: Table) -> list[str]:
-    return [column.name for column in table.columns]
-
-
 def _same_places(data: Table, queries: Table) -> dict[str, str]:
     """Pair the columns of places that are spelled differently, as ``lat`` and ``latitude`` are."""
-    ours, theirs = find_places(_names(data)), find_places(_names(queries))
+    ours, theirs = find_places(data.names), find_places(queries.names)
     pairs = [(ours[rest], theirs[rest]) for rest in ours if rest in theirs]
     if len(ours) == len(theirs) == 1:
         pairs = list(zip(ours.values(), theirs.values(), strict=True))
@@ -63,8 +59,8 @@ class Pairing:
 
     def __init__(self, data: Table, queries: Table, table_names: TableNames) -> None:
         self._data, self._queries, self.table_names = data, queries, table_names
-        keys = set(map(name_key, _names(queries)))  # A failed `find` reads all the names.
-        found = {one: queries.find(one) if name_key(one) in keys else None for one in _names(data)}
+        keys = set(map(name_key, queries.names))  # A failed `find` reads all the names.
+        found = {one: queries.find(one) if name_key(one) in keys else None for one in data.names}
         by_name = {
             name: column.name
             for name, column in found.items()
@@ -73,7 +69,7 @@ class Pairing:
         if queries.has_names and (data.has_names or len(by_name) == len(found)):
             self.query_names = _same_places(data, queries) | by_name
         elif data.shape[1] == queries.shape[1]:
-            self.query_names = dict(zip(found, _names(queries), strict=True))
+            self.query_names = dict(zip(found, queries.names, strict=True))
         else:
             raise ValueError(
                 f"Columns without names are paired by position, but there are {data.shape[1]} in "
@@ -112,7 +108,7 @@ class Pairing:
     def unpaired_in_queries(self) -> list[str]:
         """List the queries' columns that the data does not have."""
         paired = set(self.query_names.values())
-        return [name for name in _names(self._queries) if name not in paired]
+        return [name for name in self._queries.names if name not in paired]
 
     def refuse_misspellings(self, unpaired: list[str]) -> None:
         """Raise if an unpaired column has a near namesake in the queries, which may be a typo."""
@@ -355,7 +351,7 @@ def _candidates(
 ) -> tuple[list[ColumnPair], dict[str, str]]:
     """Give the columns that both tables have, and why the others are left out."""
     pairs, left_out, unpaired = [], {}, []
-    for name in (column.name for column in data.columns if column.name not in taken):
+    for name in (one for one in data.names if one not in taken):
         if given.get(name, "number") not in USED_KINDS:
             left_out[name] = given[name]
         elif name in pairing.query_names:

@@ -72,8 +72,7 @@ def _array_files(array: NDArray[Any], queries: Path | None, dialect: Dialect) ->
         names = Pairing(header, chunk.table, TableNames()).query_names.values()
         return _Rows(np.column_stack([as_numbers(chunk.table.column(n)) for n in names]), None)
 
-    expected = [column.name for column in header.columns]
-    chunks = iter([None]) if queries is None else _query_chunks(queries, dialect, expected)
+    chunks = iter([None]) if queries is None else _query_chunks(queries, dialect, header.names)
     return _Files(_Rows(array, None), chunks, rows_of)
 
 
@@ -108,7 +107,7 @@ def _table_files(
     if queries is None:
         return _Files(rows, iter([None]), lambda _: rows._replace(values=None))
     expected = [pair.query for pair in request.on + request.same]
-    expected += [] if request.on else [column.name for column in data.table.columns]
+    expected += [] if request.on else data.table.names
     return _Files(rows, _query_chunks(queries, dialect, expected), rows_of)
 
 

@@ -39,7 +39,7 @@ def _filled(column: pa.ChunkedArray, fill: Fill) -> ArrowColumn:
 
 def _notes(table: Table, donors: TableDonors, fills: list[Fill]) -> list[str]:
     """Say which gaps were filled and which were left, and name any level that may mean a gap."""
-    names = [column.name for column in table.columns]
+    names = table.names
     filled = ", ".join(f"{len(fill.rows):,} in {names[fill.position]}" for fill in fills)
     notes = [f"Filled gaps: {filled}." if fills else "No gap was filled."]
     n_left = donors.gaps(table).sum(axis=0)

@@ -279,7 +279,7 @@ class KNNImputer(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
         indicators = {}
         if self.add_indicator:
             names = self.get_feature_names_out()[self.n_features_in_ :]
-            if taken := [name for name in names if name in {one.name for one in table.columns}]:
+            if taken := [name for name in names if name in table.names]:
                 raise ValueError(f"X already has a column {taken[0]!r}; rename or drop it.")
             indicators = dict(zip(names, donors.gaps(table).T[self._had_gaps], strict=True))
         return with_cells(X, donors.fills(table, k, weights), indicators)

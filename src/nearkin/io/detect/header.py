@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from nearkin._utils.messages import option
 from nearkin.io.dialect import Dialect
-from nearkin.tables.cells import is_missing, parse_number
+from nearkin.tables.cells import is_missing, is_number
 from nearkin.tables.dates import looks_like_date
 from nearkin.tables.table import name_key
 
@@ -44,9 +44,7 @@ class Header(NamedTuple):
 @lru_cache(1 << 12)
 def is_value(cell: str) -> bool:
     """Tell whether a stripped cell is a number, a date or a vector."""
-    if _VECTOR.fullmatch(cell):
-        return True
-    return any(parse_number(cell, mark) is not None for mark in ".,") or looks_like_date(cell)
+    return bool(_VECTOR.fullmatch(cell)) or is_number(cell) or looks_like_date(cell)
 
 
 def _is_date(cell: str) -> bool:

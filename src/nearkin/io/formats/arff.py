@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import compute
 
-from nearkin.io.batches import Batch, check_cell_count, rows_per_batch
+from nearkin.io.batches import MAX_BATCH_OBJECTS, Batch, check_cell_count, rows_per_batch
 from nearkin.io.dialect import Dialect, FileFormat
 from nearkin.io.source import Source, unsupported
 from nearkin.tables.table import shortened
@@ -21,7 +21,6 @@ from nearkin.tables.table import shortened
 Item = TypeVar("Item")
 Lines = Iterator[tuple[int, str]]  # With their numbers.
 
-_MAX_BATCH_CELLS = 1 << 20  # Fewer than usual, as each cell is a Python object.
 _TOKEN = re.compile(
     r"""
     ' (?: \\. | [^'\\] )*+ ' | " (?: \\. | [^"\\] )*+ "
@@ -200,7 +199,7 @@ def read_arff(source: Source, dialect: Dialect, expected: Collection[str]) -> It
                 f"{source.name} is not valid ARFF: it needs attributes of different names."
             )
         rows = _parsed(lambda line: _row(line, attributes), lines, source)
-        size = rows_per_batch(len(attributes), _MAX_BATCH_CELLS)
+        size = rows_per_batch(len(attributes), MAX_BATCH_OBJECTS)
         for n_before in count(0, size):
             block = list(islice(rows, size))
             check_cell_count(source, n_before + len(block), len(attributes))

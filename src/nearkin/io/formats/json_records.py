@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from nearkin._utils.arrays import MAX_EXACT_INTEGER
-from nearkin.io.batches import Batch, check_cell_count, rows_per_batch
+from nearkin.io.batches import MAX_BATCH_OBJECTS, Batch, check_cell_count, rows_per_batch
 from nearkin.io.cell_values import Levels, json_array
 from nearkin.io.detect.header import MAX_TITLE_ROWS, find_header
 from nearkin.io.dialect import Dialect, FileFormat
@@ -20,7 +20,6 @@ from nearkin.tables.table import ParseHints, name_key, shortened, to_text
 
 Rows = Iterable[tuple[int, Any]]  # Each row's number, and its object or array.
 
-_MAX_BATCH_CELLS = 1 << 20  # Fewer than usual, as each cell is a Python object.
 _MAX_DEPTH = 100  # Well within Python's recursion limit.
 _HINTS = ParseHints(has_unix_times=True)  # By default, pandas writes a date as Unix time.
 # For each type of column that may be a declared category, the kinds that its levels may have.
@@ -261,7 +260,7 @@ def _batches(
         file_format = file_format._replace(decimal=".")  # Those numbers become text, with a point.
     has_names = not isinstance(next(iter(rows()))[1], list)
     objects = _as_objects(rows(), source.name)
-    while block := list(islice(objects, rows_per_batch(widest, _MAX_BATCH_CELLS))):
+    while block := list(islice(objects, rows_per_batch(widest, MAX_BATCH_OBJECTS))):
         columns = {
             name: _column([row.get(name) for _, row in block], column_kinds)
             for name, column_kinds in kinds.items()
