@@ -123,9 +123,8 @@ class Suspects(NamedTuple):
     rows: Positions
     targets: NDArray[Any]
     suggested: NDArray[Any]
-    scores: (
-        Floats  # 1 less the label's probability over its class's usual one, or a robust z-score.
-    )
+    # 1 less the label's probability over its class's usual one, or a robust z-score.
+    scores: Floats
     n_checked: int
 
 

@@ -173,7 +173,7 @@ class BinaryTree:
         if k > index.n_rows:
             raise ValueError(f"k is {k}, but the tree has only {index.n_rows} rows.")
         small = index.bufferable(X)
-        found = index.try_nearest(small, k) if small is not None and type(k) is int else None
+        found = index.try_nearest(small, k) if small is not None else None
         if found is None:
             found = index.nearest(self._checked(X), k)
         return found if return_distance else found[1]

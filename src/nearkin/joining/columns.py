@@ -80,9 +80,11 @@ class Pairing:
         """Give the exact names of a column that the user named."""
         if pair.data == pair.query:
             ours, theirs = self._data.find(pair.data), self._queries.find(pair.query)
-            for name, query_name in self.query_names.items():
-                if name == ours.name if ours else theirs and query_name == theirs.name:
-                    return ColumnPair(name, query_name)
+            if ours and ours.name in self.query_names:
+                return ColumnPair(ours.name, self.query_names[ours.name])
+            data_names = {query_name: name for name, query_name in self.query_names.items()}
+            if not ours and theirs and theirs.name in data_names:
+                return ColumnPair(data_names[theirs.name], theirs.name)
         names = []
         for table, name, title in zip(
             (self._data, self._queries), pair, self.table_names, strict=True
@@ -100,10 +102,8 @@ class Pairing:
 
     def columns(self, pair: ColumnPair) -> tuple[Column, Column | None]:
         """Give a pair's column in the data, and that in the queries unless it is a self-join."""
-        is_self_join = self._queries is self._data
-        return self._data.column(pair.data), None if is_self_join else self._queries.column(
-            pair.query
-        )
+        in_queries = None if self._queries is self._data else self._queries.column(pair.query)
+        return self._data.column(pair.data), in_queries
 
     def unpaired_in_queries(self) -> list[str]:
         """List the queries' columns that the data does not have."""

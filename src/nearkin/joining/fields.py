@@ -118,9 +118,8 @@ def _day_cells(days: Floats) -> Cells:
     """Spell days as 20241231, so that typos in their digits can be found."""
     distinct, inverse = np.unique(np.floor(days), return_inverse=True)
     dates = np.nan_to_num(distinct).astype(np.int64).astype("datetime64[D]")
-    return np.where(
-        np.isnan(distinct), "", np.char.replace(dates.astype(str), "-", "")
-    ).tolist(), inverse
+    texts = np.char.replace(dates.astype(str), "-", "")
+    return np.where(np.isnan(distinct), "", texts).tolist(), inverse
 
 
 def _read(columns: list[Column], kind: str) -> Floats:

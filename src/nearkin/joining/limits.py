@@ -17,16 +17,17 @@ _GRID = np.arange(101) / 100  # The limits that are tried, on a scale from 0 to 
 # The constants from here on were chosen on the benchmark suite `linkage`.
 _LOWEST, _HIGHEST = 0.15, 0.6
 _SMOOTHING = 3.5  # In steps of the grid.
-# A valley is at most this share of the lower peak's height. One that keeps more than the decoys
-# allow means that the data holds duplicates, which takes a deeper one unless it is a self-join.
+# A valley counts if its height is below a share of the lower peak's. That is the first share in a
+# self-join, or if the valley lies before the limit that the decoys give. A valley beyond that limit
+# would mean that the data holds duplicates, so it must be deeper.
 _SHALLOW, _DEEP = 0.75, 0.4
 _MIN_VALLEY_ERRORS = 2.0  # It is also this many standard errors below that peak.
 # The nearest row of a query without a match is nearer than its decoy. This is allowed for by moving
 # the decoys by so many median gaps, and by a power of their distribution function.
 _DECOY_GAPS, _DECOY_POWER = 1.5, 0.8
-# Few pairs say little, so a prior favours the usual limit, by so many pairs for each step. From
-# there, a pair's worth falls to nothing.
-_USUAL, _PRIOR_PAIRS, _WORTHLESS = 0.36, 0.1, 0.72
+# Few pairs say little, so a prior favours the usual limit, by so many pairs for each step.
+_USUAL, _PRIOR_PAIRS = 0.36, 0.1
+_WORTHLESS = 0.72  # A pair counts in full up to the usual limit, and less and less up to this one.
 _UNASSIGNED = 0.9  # The cost of no match, in the assignment that the limit is found from.
 _TYPICAL_RANK, _TYPICAL_SCALED = 8, 0.8  # A metric is scaled so that this rank lands here.
 
@@ -92,9 +93,8 @@ def _scaled_limit(found: Matches, search: Search, is_one_to_one: bool) -> float:
         decoys = np.minimum(decoys, by_row.at_rank(2, search.n_rows, 1.0)[kept.rows])
     limit = _by_decoys(kept.distances, decoys, gap)
     valley, height = _valley(found)
-    return (
-        valley if height < (_SHALLOW if valley < limit or search.is_self_join else _DEEP) else limit
-    )
+    max_height = _SHALLOW if valley < limit or search.is_self_join else _DEEP
+    return valley if height < max_height else limit
 
 
 def find_limit(search: Search, is_one_to_one: bool) -> float:

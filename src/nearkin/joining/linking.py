@@ -124,8 +124,8 @@ class RecordSearch(Search):
         views = bags.data[:end], bags.indices[:end], bags.indptr[: n_rows + 1]  # Slicing copies.
         rows = Points(sparse.csr_array(views, (n_rows, bags.shape[1])), records.is_empty[:n_rows])
         self._index = RowIndex(rows, row_tags, "cosine", None, n_jobs)
-        blanks = records.is_empty[self._first_query :]
-        self._usable = usable_rows(Points(blanks, blanks), self._tags)
+        is_empty = records.is_empty[self._first_query :]
+        self._usable = usable_rows(self.n_queries, is_empty, self._tags)
 
         n_pairs = self.n_queries * n_rows
         self.is_exact = n_pairs <= min(_MAX_ALL_PAIRS, _MAX_ALL_CELLS // records.n_fields)

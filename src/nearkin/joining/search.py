@@ -128,10 +128,10 @@ class Search(ABC):
             yield found.take(is_kept)
 
 
-def usable_rows(points: Points, tags: Ids | None) -> Positions:
+def usable_rows(n_rows: int, is_empty: Mask | None, tags: Ids | None) -> Positions:
     """List the rows that have something to compare, and a tag if tags must be equal."""
-    is_usable = np.ones(points.rows.shape[0], bool) if tags is None else tags != NO_TAG
-    return np.flatnonzero(is_usable if points.is_empty is None else is_usable & ~points.is_empty)
+    is_usable = np.ones(n_rows, bool) if tags is None else tags != NO_TAG
+    return np.flatnonzero(is_usable if is_empty is None else is_usable & ~is_empty)
 
 
 class RowIndex:
@@ -142,7 +142,7 @@ class RowIndex:
     ) -> None:
         self.points, self.tags = points, tags
         self.settings = metric, metric_params, n_jobs
-        self.usable = usable_rows(points, tags)
+        self.usable = usable_rows(points.rows.shape[0], points.is_empty, tags)
 
     @cached_property
     def _index(self) -> Index:
@@ -216,7 +216,7 @@ class MetricSearch(Search):
         self.n_queries, self.n_rows = queries.rows.shape[0], index.points.rows.shape[0]
         self.is_self_join = is_self_join
         self._is_usable = np.zeros(self.n_queries, bool)
-        self._is_usable[usable_rows(queries, tags)] = True
+        self._is_usable[usable_rows(self.n_queries, queries.is_empty, tags)] = True
         self._has_gaps = np.zeros(self.n_queries, bool)
         if queries.gaps is not None:
             self._has_gaps = queries.gaps.scales < 1

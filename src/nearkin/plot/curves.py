@@ -24,9 +24,8 @@ def _shade_range(ax: Axes, start: int, stop: int, name: str, edge: str) -> None:
 
 def _style_error_axes(ax: Axes) -> None:
     set_log_x(ax)
-    ax.ticklabel_format(
-        axis="y", scilimits=(-5, 10)
-    )  # A factor of 1e6 in the corner is easily missed.
+    # A factor of 1e6 in the corner is easily missed.
+    ax.ticklabel_format(axis="y", scilimits=(-5, 10))
 
 
 @documented()

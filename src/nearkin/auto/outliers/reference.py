@@ -23,7 +23,7 @@ from nearkin.storage.objects import stored
 _MAX_SAMPLE_ROWS = 2000  # Half as many take half the time, and rank a little worse.
 _NEIGHBOR_SHARE = 0.075  # Shares from 0.05 to 0.1 do about as well.
 _MIN_NEIGHBORS = 10  # In a small table, that share is too few to reach beyond a small cluster.
-_MAX_OUTLIER_SHARE = 0.1  # So much of the sample is dropped, lest outliers vouch for each other.
+_MAX_OUTLIER_SHARE = 0.1  # So much of the sample is dropped, so that outliers hide no others.
 
 _FENCE = 2.0  # For normal scores, this is about four standard deviations above their mean.
 _SAME_ROW_DISTANCE = 1e-9  # More than rounding.

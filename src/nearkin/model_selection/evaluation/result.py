@@ -40,9 +40,8 @@ def heading_by(heading: str, *columns: object) -> str:
 def split_heading(heading: str) -> tuple[str, list[str]]:
     """Undo `heading_by`."""
     case, _, names = heading.partition(" (by ")
-    return case, names[:-1].split(
-        "; ", 1 if case == LATER_ROWS_OF_NEW_GROUPS else 0
-    ) if names else []
+    n_splits = 1 if case == LATER_ROWS_OF_NEW_GROUPS else 0  # A name may hold a semicolon too.
+    return case, names[:-1].split("; ", n_splits) if names else []
 
 
 @stored
