@@ -7,7 +7,7 @@ import pytest
 from sklearn.linear_model import RidgeClassifier
 
 import nearkin as nk
-from nearkin.diagnostics.comparison import compare_with_baselines
+from nearkin.diagnostics.comparison import verdict_paragraphs
 
 RNG = np.random.default_rng(0)
 IS_RARE = RNG.random(3000) < 0.04
@@ -18,28 +18,28 @@ ROWS = NOISE + 0.6 * IS_RARE[:, None]
 def test_a_rare_class_that_is_never_predicted_is_still_ranked():
     result = nk.evaluate(nk.KNeighborsClassifier(300), ROWS, IS_RARE)
     assert not result.predictions.any()
-    assert compare_with_baselines(result)[0].startswith("k-NN works here (AUC")
+    assert verdict_paragraphs(result)[0][0].startswith("k-NN works here (AUC")
 
 
 def test_overconfident_probabilities_are_called_poor():
     result = nk.evaluate(nk.KNeighborsClassifier(12), ROWS, IS_RARE)
-    assert "but its probabilities are poor." in compare_with_baselines(result)[1]
+    assert "but its probabilities are poor." in verdict_paragraphs(result)[0][1]
 
 
 def test_a_rare_class_of_noise_is_no_signal():
     result = nk.evaluate(nk.KNeighborsClassifier(300), NOISE, IS_RARE)
-    assert "no reliable signal" in compare_with_baselines(result)[0]
+    assert "no reliable signal" in verdict_paragraphs(result)[0][0]
 
 
 def test_without_probabilities_the_predictions_are_judged():
     result = nk.evaluate(RidgeClassifier(), ROWS, ROWS[:, 0] > 0)
-    assert "works here (balanced accuracy" in compare_with_baselines(result)[0]
+    assert "works here (balanced accuracy" in verdict_paragraphs(result)[0][0]
 
 
 def verdict(scores, intervals, baselines, classes=None):
     result = nk.evaluate(nk.KNeighborsRegressor(1), [[0], [1]], [0, 1])
     result = replace(result, scores=scores, intervals=intervals, baselines=baselines)
-    return " ".join(compare_with_baselines(replace(result, classes=classes)))
+    return " ".join(verdict_paragraphs(replace(result, classes=classes))[0])
 
 
 @pytest.mark.parametrize(

@@ -193,8 +193,3 @@ def verdict_paragraphs(evaluation: Evaluation) -> list[list[str]]:
         [_summary(cases)],
         *([_when_it_applies(heading), *_case_sentences(one, "there")] for heading, one in cases),
     ]
-
-
-def compare_with_baselines(evaluation: Evaluation) -> list[str]:
-    """Give all the sentences of `verdict_paragraphs`."""
-    return [sentence for paragraph in verdict_paragraphs(evaluation) for sentence in paragraph]

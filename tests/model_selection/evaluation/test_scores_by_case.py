@@ -14,7 +14,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 import nearkin as nk
 from nearkin.cli.display import print_fit
-from nearkin.diagnostics.comparison import compare_with_baselines
+from nearkin.diagnostics.comparison import verdict_paragraphs
 from nearkin.io.dialect import Dialect
 from nearkin.workflow.fitting import Job, fit_file
 
@@ -34,7 +34,7 @@ def test_later_rows_lead_the_verdict_of_a_series():
     assert heading == "Later rows (by date)"
     assert later.scores["r2"] < 0 < 0.9 < familiar.scores["r2"] == result.scores["r2"]
     assert later.rows.tolist() == list(range(240, 300))
-    verdict = compare_with_baselines(result)
+    verdict = [sentence for paragraph in verdict_paragraphs(result) for sentence in paragraph]
     assert verdict[0].endswith("the fitted ones. It finds no reliable signal on later rows.")
     assert verdict[1] == (
         'To predict times after the last one in the data, go by the scores under "Later rows".'
@@ -96,7 +96,7 @@ def test_the_last_known_class_is_a_baseline():
     result = nk.evaluate(nk.AutoClassifier(), X, y > 4, time="date")
     expected = (by_shop[:, 24:] == by_shop[:, [23]]).mean()
     assert result.baselines["last known"]["accuracy"] == pytest.approx(expected)
-    assert "epeating the last known value (AUC" in " ".join(compare_with_baselines(result))
+    assert "epeating the last known value (AUC" in str(verdict_paragraphs(result))
 
 
 @pytest.mark.parametrize(("freq", "season"), [("QS", 4), ("MS", 12), ("D", 7), ("h", 24)])
