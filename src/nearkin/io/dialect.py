@@ -114,6 +114,14 @@ class Dialect(NamedTuple):
     remembered: FileFormat = FileFormat()  # An earlier file's. It settles what is ambiguous here.
     partition_keys: Mapping[str, str | None] = {}  # Of a Parquet file that is part of a folder.
 
+    def as_typed(self) -> dict[str, Any]:
+        """Give the user's options by name, as they would be typed on the command line."""
+        options = self._asdict()
+        del options["remembered"], options["partition_keys"]
+        options["names"] = self.names and ",".join(self.names)
+        options["quote"] = "none" if self.quote == NO_QUOTE else self.quote
+        return options
+
     def checked(self) -> "Dialect":
         """Validate and normalise the options."""
         delimiter = self.delimiter and _DELIMITER_WORDS.get(self.delimiter, self.delimiter)

@@ -49,6 +49,7 @@ class Job(NamedTuple):
     is_scored: bool = True
     has_report: bool = False
     costs: Sequence[tuple[str, float]] = ()  # Each with its class, as the user typed that.
+    dialect: Dialect = Dialect()  # The options that `fit_file` read the file with.
 
     def with_default_tuning(self) -> "Job | None":
         """Give the job without the options that override tuning, or None if it has none."""
@@ -239,7 +240,7 @@ def fit_file(data: Path, job: Job, dialect: Dialect) -> Fitted:
     To score it, the whole tuning is run again without some of the rows, and tested on those.
     """
     whole, target = read_with_target(data, dialect, job.target)
-    return fit_table(whole, job._replace(target=target), display_name(data))
+    return fit_table(whole, job._replace(target=target, dialect=dialect), display_name(data))
 
 
 def fit_table(whole: Chunk, job: Job, source: str) -> Fitted:

@@ -275,7 +275,8 @@ def test_the_command_in_the_report_writes_its_suspects(browser, tmp_path, monkey
     monkeypatch.setattr(report, "_MAX_LISTED_ROWS", 3)
     X, y = visits()
     y[::67] += 40
-    X.assign(y=y).to_csv("my data.csv", index=False)
+    X.assign(y=y).to_csv("my data.csv", index=False, header=False, sep="\t")
+    flags += f" --names {','.join(X)},y --no-header --delimiter tab --quote none"
     assert main(["fit", "my data.csv", *f"--target y --report r.html {flags}".split()]) == 0
     page, _ = open_page(browser, tmp_path / "r.html")
     assert main(shlex.split(page.inner_text("#suspects code"))[1:]) == 0

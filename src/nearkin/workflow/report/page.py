@@ -103,10 +103,11 @@ def _diagnose_command(fitted: Fitted, source: str) -> str:
         "task": tasks[job.is_classification],
         "time": job.time,
         "group": job.group,
-        "kinds": job.arguments.get("kinds"),
+        "kinds": job.arguments.get("kinds") or None,
+        **job.dialect.as_typed(),
         "out": "suspects.csv",
     }
-    given = [option(name, value) for name, value in options.items() if value]
+    given = [option(name, value) for name, value in options.items() if value is not None]
     return " ".join(["nearkin diagnose", shlex.quote(source), *given])
 
 
