@@ -235,6 +235,10 @@ def test_a_refused_fit_leaves_the_model_as_it_was():
     assert len(model.ids_) == 99
 
 
+def test_a_first_partial_fit_keeps_the_name_of_the_target():
+    assert nk.AutoRegressor().partial_fit(X[:20], SPEND[:20]).target_name_ == "spend"
+
+
 def test_a_refit_discards_the_source_file():
     model = nk.AutoRegressor().fit(X[:20], SPEND[:20])
     record_source(model, "Spend (GBP)", np.arange(5, 25), {"delimiter": ";"})

@@ -184,8 +184,7 @@ class AutoBase(AutoQueries, BaseEstimator):
         {'x0': 'number', 'x1': 'category', 'x2': 'constant'}
         """
         outputs = self._tune(X, y, sample_weight, groups, time)
-        name = getattr(y, "name", None)  # That of a pandas or Polars series.
-        return self._set_fitted(outputs, name if isinstance(name, str) and name else None)
+        return self._set_fitted(outputs, _series_name(y))
 
     def _fit_for_familiar_rows(self, X: TableLike, y: TargetsLike) -> Self:
         """Fit as `fit` does, but without the ensembles for later rows and new groups."""
@@ -270,7 +269,7 @@ class AutoBase(AutoQueries, BaseEstimator):
         with edit_lock(self):
             if self._outputs is None:
                 outputs = self._tune(X, y, sample_weight, groups=None, time=None, **fit_params)
-                return self._set_fitted(outputs, target_name=None)
+                return self._set_fitted(outputs, _series_name(y))
             outputs = self._outputs
             all_rows = [self._aligned(one, X) for one in outputs]
             n_rows = all_rows[0].shape[0]
@@ -334,6 +333,12 @@ class AutoBase(AutoQueries, BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = tags.input_tags.allow_nan = True
         return tags
+
+
+def _series_name(y: TargetsLike) -> str | None:
+    """Give the name of a pandas or Polars series, if it has one."""
+    name = getattr(y, "name", None)
+    return name if isinstance(name, str) and name else None
 
 
 def _by_output(y: NDArray[Any]) -> list[NDArray[Any]]:
