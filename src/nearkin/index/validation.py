@@ -314,9 +314,8 @@ def as_array(values: Any) -> NDArray[Any]:
     """Convert ids, tags or a mask to an array, with no text changed."""
     array = np.asarray(values)
     if array.dtype.kind == "U" and not isinstance(values, np.ndarray):
-        return np.asarray(
-            values, object
-        )  # NumPy's fixed-width text drops trailing null characters.
+        # NumPy's fixed-width text drops trailing null characters.
+        return np.asarray(values, object)
     return array
 
 

@@ -379,12 +379,10 @@ class Graph(ApproximateAlgorithm):
         """Give the cycles of the average query of a batch, by the cost model."""
         nodes = self.nodes
         in_lists = np.diff(self._spans)[probes[probes != NO_KEY] & TAG_MASK].sum()
-        has_edges = nodes.layout.degree > 0
+        codes = self._codes.search_codes if nodes.layout.degree else nodes.centroids.codes
         return costs.graph_cycles(
             self._params.metric,
-            code_bytes=(self._codes.search_codes if has_edges else nodes.centroids.codes)[
-                0
-            ].strides[0],
+            code_bytes=codes.packed_codes.strides[0],
             n_columns=self._rows.shape[1],
             n_scanned=nodes.centroids.n_scanned(probes.shape[1]) + in_lists / len(probes),
             n_scored=total_scored / len(probes),

@@ -1,7 +1,7 @@
 """A graph in a model file. The file holds every array that a search reads, as it is in memory.
 
-No array depends on the CPU. A file of format 1 or 2 holds only the lists and the edges, and so does
-not give the rest: that is made again, as it is for a graph that has lost rows.
+No array depends on the CPU. A file of format 1 or 2 holds only the lists and the edges. The rest
+is then made again, as it is when a graph that has lost rows is saved.
 """
 
 import math
@@ -125,6 +125,7 @@ def _codes_state(codes: ApproxCodes) -> tuple[Any, ...]:
 def state_of(nodes: Nodes, n_columns: int) -> dict[str, Any]:
     """Give what a model file holds of a graph."""
     quantizer, codes = nodes.geometry.quantizer, nodes.codes
+    tables = codes[:2] if isinstance(codes, ResidualCodes) else [*map(_codes_state, codes.parts)]
     return {
         "layout": tuple(nodes.layout),
         "scaler": scaler_state(quantizer.scaler, n_columns),
@@ -134,9 +135,7 @@ def state_of(nodes: Nodes, n_columns: int) -> dict[str, Any]:
         **nodes.lists._asdict(),
         "centroids": _codes_state(nodes.centroids.codes),
         "coarse_starts": nodes.centroids.coarse_starts,
-        "codes": codes[:2]
-        if isinstance(codes, ResidualCodes)
-        else [*map(_codes_state, codes.parts)],
+        "codes": tables,
         "edges": nodes.edges,
     }
 

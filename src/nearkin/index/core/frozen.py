@@ -33,9 +33,8 @@ from nearkin.index.core.edits import (
 )
 from nearkin.index.core.snapshot import Snapshot
 from nearkin.index.core.stored import restored, search_params, state_of
-from nearkin.index.search import nearest as query
 from nearkin.index.search.monitored import MonitoredSearches, Monitors
-from nearkin.index.search.nearest import without_own_rows
+from nearkin.index.search.nearest import nearest, without_own_rows
 from nearkin.index.search.prepared import PreparedCalls, bufferable
 from nearkin.index.search.radius import RadiusResult, suits_solo
 from nearkin.index.search.searches import Searches, neighborhood_steps, radius_steps
@@ -315,7 +314,7 @@ class FrozenIndex:
         Rows beyond a query's entry in `bounds` may be left out, with `NO_ROW` in their place.
         """
         if bounds is not None and self.is_exact:
-            return query.nearest(self._snapshot, queries, k, bounds)
+            return nearest(self._snapshot, queries, k, bounds)
         return self._on_searches(queries, lambda searches: searches.nearest(queries, k))
 
     def _on_searches(self, queries: CheckedRows, search: Callable[[Searches], Result]) -> Result:

@@ -43,7 +43,7 @@ _ROW_WORK, _GRAPH_WORK = 32, 8
 _SMALL_VALUES = 1 << 15
 # With fewer of a segment's rows allowed than one in this many, they are copied and scanned.
 MAX_MASK_RATIO = 16
-_MAX_SOLO_SCAN = 256
+_MAX_SOLO_SCAN = 256  # The most rows outside the largest segment, for `suits_solo`.
 
 
 class _JoinedSets(NamedTuple):
@@ -197,7 +197,7 @@ class Snapshot:
 
     @property
     def suits_solo(self) -> bool:
-        """Whether the largest segment's algorithm does, and the others are small beside it."""
+        """Whether queries are searched as quickly one at a time as in a batch."""
         return any(
             segment.algorithm.suits_solo and self.n_rows - segment.n_live <= _MAX_SOLO_SCAN
             for segment in self.segments[:1]

@@ -131,7 +131,10 @@ def search_params(state: dict[str, Any]) -> SearchParams:
 
 
 def _was_deduplicated(rows: CheckedRows, state: Any) -> bool | None:
-    """Tell it of a segment of format 1 or 2, which do not say. A graph has a node for each row."""
+    """Tell whether a segment of format 1 or 2 stored identical rows once, or give None if unknown.
+
+    Those formats do not record it, but a graph then has fewer nodes than the segment has rows.
+    """
     positions = state and state["searcher"].get("positions")
     if isinstance(positions, np.ndarray):
         return len(positions) < rows.shape[0]
@@ -146,10 +149,10 @@ def _restored_segments(empty: Snapshot, rows: CheckedRows, ids: Ids, parts: Any)
         raise ValueError("The stored segments do not fit the stored rows.")
     exact = config.using("auto") if config.may_be_approximate else config
     segments: list[Segment] = []
-    for (size, state, *said), stop in zip(parts, accumulate(sizes), strict=True):
+    for (size, state, *recorded), stop in zip(parts, accumulate(sizes), strict=True):
         own = slice(stop - size, stop)
         _check_ascending(ids[own])
-        is_deduplicated = said[0] if said else _was_deduplicated(rows[own], state)
+        is_deduplicated = recorded[0] if recorded else _was_deduplicated(rows[own], state)
         own_config, max_bytes = config if state else exact, empty.bytes_beside(segments)
         is_deduplicated = is_deduplicated if state else None
         segments.append(

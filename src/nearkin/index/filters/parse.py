@@ -161,9 +161,8 @@ def _mask_filter(labeled: LabeledIndex, mask: NDArray[np.bool_]) -> SharedFilter
         live_ids = labeled.live_ids
         return live_ids[mask if labeled.own_ids is not None else mask[live_ids]]
 
-    key = (
-        np.packbits(mask).tobytes().rstrip(b"\0")
-    )  # The same once rows that it leaves out are added.
+    # Without its last zeros, the key stays the same when rows are added that the mask leaves out.
+    key = np.packbits(mask).tobytes().rstrip(b"\0")
     return labeled.filters.get(key, labeled.frozen, ids)
 
 

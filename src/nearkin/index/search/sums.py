@@ -65,11 +65,8 @@ class RadiusSums:
 
     @cached_property
     def _tree(self) -> _WeightedTree:
-        algorithm, points, error = (
-            self._segment.algorithm.for_queries(0),
-            widened(self._segment.rows),
-            0.0,
-        )
+        algorithm = self._segment.algorithm.for_queries(0)  # The one in use.
+        points, error = widened(self._segment.rows), 0.0
         if self._embedding:
             points, errors = self._embedding.embed(points)
             points, error = read_only(np.ascontiguousarray(points)), float(errors.max())
