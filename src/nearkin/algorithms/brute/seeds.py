@@ -15,7 +15,16 @@ from nearkin.algorithms.brute.tiles import PANEL_ROWS
 from nearkin.simd.across import lane_max, lane_min, lane_sum, row_bits
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.cpu import CACHE_LINE
-from nearkin.simd.lanes import convert, count_bits, filled, lane_numbers, minimum, where
+from nearkin.simd.lanes import (
+    Lanes,
+    convert,
+    count_bits,
+    filled,
+    lane_numbers,
+    maximum,
+    minimum,
+    where,
+)
 from nearkin.simd.loads import load, store
 
 # The rows whose totals are kept: `_ROWS_PER_SEED` times k, within these limits. More give better
@@ -65,12 +74,12 @@ def seed_cutoff(values: Floats32, start: int, stop: int, k: int) -> np.float32:
     lows, highs = filled(infinity, 1, PANEL_ROWS), filled(-infinity, 1, PANEL_ROWS)
     for at in range(start, stop, PANEL_ROWS):
         totals = load(values, at, PANEL_ROWS)
-        lows = where((totals > -infinity) & (totals < lows), totals, lows)
+        lows = minimum(where(totals > -infinity, totals, infinity), lows)
     low = high = lane_min(lows)
     if k > 1:
         for at in range(start, stop, PANEL_ROWS):
             totals = load(values, at, PANEL_ROWS)
-            highs = where((totals < infinity) & (totals > highs), totals, highs)
+            highs = maximum(where(totals < infinity, totals, -infinity), highs)
         high = lane_max(highs)
     for _ in range(_MAX_TRIES if low < high else 0):
         middle = np.float32(0.7 * low + 0.3 * high)  # The seeds are the few lowest.
@@ -84,17 +93,23 @@ def seed_cutoff(values: Floats32, start: int, stop: int, k: int) -> np.float32:
     return np.float32(high)
 
 
+@inlined
+def _blank_out(values: Floats32, at: int, mask: Lanes) -> None:
+    """Turn some totals into NaN. A select would become a masked store, slow on AMD's AVX2."""
+    marks = where(mask, filled(np.float32(np.nan), 1, PANEL_ROWS), np.float32(0))
+    store(values, at, load(values, at, PANEL_ROWS) + marks)
+
+
 @kernel
 def choose_seeds(kept: KeptTotals, k: int, thresholds: Floats32, n_queries: int) -> None:
     """Find for each query a cutoff that about k of its kept totals are within."""
-    values, nan = kept.values, np.float32(np.nan)
+    values = kept.values
     for slot in range(kept.allowed.shape[0]):
         if count_bits(kept.allowed[slot]) < PANEL_ROWS:
             bits = filled(kept.allowed[slot], 1, PANEL_ROWS)
-            is_allowed = (bits >> convert(lane_numbers(PANEL_ROWS), np.int64) & 1) > 0
+            is_left_out = (bits >> convert(lane_numbers(PANEL_ROWS), np.int64) & 1) == 0
             for query in range(n_queries):
-                at = query * values.shape[1] + slot * PANEL_ROWS
-                store(values, at, where(is_allowed, load(values, at, PANEL_ROWS), nan))
+                _blank_out(values, query * values.shape[1] + slot * PANEL_ROWS, is_left_out)
     for query in range(n_queries):
         start = query * values.shape[1]
         stop = start + kept.allowed.shape[0] * PANEL_ROWS
@@ -107,9 +122,8 @@ def take_passing(kept: KeptTotals, slot: int, limits: Floats32, n_queries: int) 
     count = 0
     for query in range(n_queries):
         at = query * kept.values.shape[1] + slot * PANEL_ROWS
-        totals = load(kept.values, at, PANEL_ROWS)
-        passes = totals <= limits[query]
-        store(kept.values, at, where(passes, np.float32(np.nan), totals))
+        passes = load(kept.values, at, PANEL_ROWS) <= limits[query]
+        _blank_out(kept.values, at, passes)
         kept.passed[query] = row_bits(passes)[0]
         count += count_bits(kept.passed[query])
     return count
