@@ -134,12 +134,13 @@ def _collect(
                     passed &= row_bits(load(products, first, RUN_ROWS) == 0.0)[0]
             passed &= collector.allowed_mask(first, minimum(RUN_ROWS, n_rows - first))
             while passed:
-                row = np.uint64(first + lowest_bit(passed))
+                row = first + lowest_bit(passed)
+                at = np.uint64(row)  # An unsigned index needs no check for wrapping around.
                 passed &= passed - 1
-                distance = far - products[row]
+                distance = far - products[at]
                 if lists.is_cosine and stage != _OTHERS:
-                    distance = cosine_from_sums(products[row], lists.squares[row], square)
-                collector.add(query, distance, np.int64(row))
+                    distance = cosine_from_sums(products[at], lists.squares[at], square)
+                collector.add(query, distance, row)
                 if stage == _OTHERS:  # This row may have filled the result.
                     passed &= collector.competitive_mask(query, far, first)
 

@@ -218,7 +218,9 @@ def find_crosses(sample: Features, targets: Floats32, residuals: Floats32) -> li
     has their positions in `_cells`.
     """
     n_numbers = sample.numbers.shape[1]
-    keys = {(at,): _numbered(values) for at, values in enumerate(_cells(sample).T)}
+    keys: dict[tuple[int, ...], Positions] = {
+        (at,): _numbered(values) for at, values in enumerate(_cells(sample).T)
+    }
     sizes = [int(own.max()) + 1 for own in keys.values()]
     discrete = [
         at

@@ -188,7 +188,7 @@ def make_cv_plan(
     n_validation_rows = min(
         max(len(rows) // _ROWS_PER_VALIDATION_ROW, _MIN_VALIDATION_ROWS), _MAX_VALIDATION_ROWS
     )
-    folds = []
+    folds: list[Fold] = []
     for may_learn, is_held_out in splits:
         is_train = may_learn[sample]
         train, held_out = sample[is_train], sample[is_held_out[sample]]
