@@ -49,6 +49,33 @@ _HARD_SURVEYS = [
     Table("ggplot2movies", "movies", "rating", False, ("title", *(f"r{i}" for i in range(1, 11)))),
     Table("dplyr", "storms", "wind", False, ("category", "status")),
 ]
+# These were chosen before any was scored. Do not use them to develop the method.
+_UNSEEN_SURVEYS = [
+    Table("AER", "HealthInsurance", "insurance", True),
+    Table("carData", "Arrests", "released", True),
+    Table("carData", "BEPS", "vote", True),
+    Table("DAAG", "nassCDS", "dead", True, ("injSeverity", "caseid", "weight")),
+    Table("Ecdat", "Cracker", "choice", True),
+    Table("ISLR", "Caravan", "Purchase", True),
+    Table("modeldata", "leaf_id_flavia", "species", True),
+    Table("modeldata", "lending_club", "Class", True),
+    Table("modeldata", "stackoverflow", "Remote", True),
+    Table("openintro", "email", "spam", True, ("time",)),
+    Table("Stat2Data", "Kershaw", "Swing", True, ("Outcome", "Class", "Result", "Time", "ABEvent")),
+    Table("stevedata", "TV16", "votetrump", True, ("uid",)),
+    Table("AER", "CollegeDistance", "education", False),
+    Table("AER", "CPS1988", "wage", False),
+    Table("AER", "NMES1988", "visits", False),
+    Table("crch", "RainIbk", "rain", False),
+    Table("Ecdat", "BudgetFood", "wfood", False),
+    Table("Ecdat", "Computers", "price", False),
+    Table("Ecdat", "Workinghours", "hours", False),
+    Table("mlmRev", "Chem97", "score", False, ("student",)),
+    Table("modeldata", "check_times", "check_time", False, ("package", "status")),
+    Table("modeldata", "deliveries", "time_to_delivery", False),
+    Table("modeldata", "hotel_rates", "avg_price_per_room", False, ("arrival_date",)),
+    Table("plyr", "baseball", "rbi", False),
+]
 _MAX_SURVEY_ROWS = 20_000
 
 
@@ -157,6 +184,12 @@ def _shuffled(name: str, X: Any, y: Any, is_classes: bool, max_rows: int | None 
     return _Task(name, X.loc[rows], y.loc[rows], is_classes)
 
 
+def _from_surveys(tables: list[Table]) -> Iterator[_Task]:
+    for table in tables:
+        X, y = table.load()
+        yield _shuffled(table.name, X.drop_duplicates(), y, table.is_classes, _MAX_SURVEY_ROWS)
+
+
 def _figures(tasks: Iterable[_Task]) -> Any:
     """Print each table's figures, and give them with a column for each figure and model."""
     _compile_kernels()
@@ -219,14 +252,21 @@ def hard_tables() -> None:
     """The same on ten tables that suit trees, six of which are in $NEARKIN_TABLES."""
     if not (folder := _folder("hard_tables")):
         return
-    tasks = list(_from_files(folder, _HARD_CLASSES + _HARD_AMOUNTS))
-    for table in _HARD_SURVEYS:
-        X, y = table.load()
-        distinct = X.drop_duplicates()
-        tasks.append(_shuffled(table.name, distinct, y, table.is_classes, _MAX_SURVEY_ROWS))
-    figures = _figures(tasks)
+    files = _from_files(folder, _HARD_CLASSES + _HARD_AMOUNTS)
+    figures = _figures([*files, *_from_surveys(_HARD_SURVEYS)])
     _report_errors(figures, ["CatBoost", "LightGBM"], 0.98, 1.08)
     _report_time(figures, "fit", "CatBoost")
+
+
+def unseen_tables() -> None:
+    """The same on 24 tables that had no part in the method."""
+    errors = _figures(_from_surveys(_UNSEEN_SURVEYS))["error"]
+    ratios = errors.div(errors["CatBoost"], axis=0)
+    means, ours = np.exp(np.log(ratios).mean()), ratios["nearkin"]
+    details = (
+        f"median {ours.median():.3f}, worst {ours.max():.3f}, LightGBM {means['LightGBM']:.3f}"
+    )
+    report("error over CatBoost's, geometric mean", details, means["nearkin"], at_most=1)
 
 
 def _large_tasks() -> Iterator[_Task]:
@@ -307,7 +347,10 @@ def one_frame_row() -> None:
     report("one row of credit_data, over boosting's time", details, ratio, at_most=0.2)
 
 
-SUITES = [medium_tables, hard_tables, large_tables, many_shops, text_and_images, one_frame_row]
+SUITES = [
+    *(medium_tables, hard_tables, unseen_tables, large_tables),
+    *(many_shops, text_and_images, one_frame_row),
+]
 
 if __name__ == "__main__":
     if len(sys.argv) < 2:
