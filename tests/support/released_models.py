@@ -233,7 +233,7 @@ SAVED = {
         COUNTS[:4],
     ),
     "regressor": (
-        lambda: nk.KNeighborsRegressor(9, aggregate="linear").fit(ROWS, TARGETS),
+        lambda: nk.KNeighborsRegressor(9, aggregate="linear", memory="10MB").fit(ROWS, TARGETS),
         QUERIES,
     ),
     "regressor_streamed": (_streamed, QUERIES),
