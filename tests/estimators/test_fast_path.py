@@ -13,7 +13,6 @@ from scipy import sparse
 from sklearn.base import clone
 
 import nearkin as nk
-from nearkin.index.search.prepared import CALLS_BEFORE_PREPARING
 from nearkin.predict.training_set import TrainingSet
 
 ROWS = np.random.default_rng(0).normal(size=(40, 2))
@@ -36,7 +35,7 @@ def cold(model):
 
 
 def warmed(model):
-    for _ in range(CALLS_BEFORE_PREPARING + 1):
+    for _ in range(64):  # Enough to earn a tree, and then a prepared call.
         model.predict(ROWS[:1])
     return model
 

@@ -258,14 +258,15 @@ def test_copies_of_the_training_rows_make_no_query_far_out(model):
     assert model.far_out(queries + 20).all()
 
 
-def test_new_texts_are_not_far_out_for_falling_between_clusters_of_the_ridge_score():
+@pytest.mark.parametrize(("n_rows", "scaling"), [(550, "standard"), (1200, "network")])
+def test_new_texts_are_not_far_out_for_falling_between_learned_clusters(n_rows, scaling):
     rng = np.random.default_rng(0)
     topics = rng.integers(0, 6, 1500)
     words = np.where(rng.random((1500, 25)) < 0.12, 3000 + 40 * topics[:, None], 0)
     words += np.where(words, rng.integers(0, 40, words.shape), rng.integers(0, 3000, words.shape))
     texts = [[" ".join(f"w{word}" for word in line)] for line in words]
-    model = nk.AutoClassifier(metric="euclidean").fit(texts[:1200], topics[:1200])
-    assert model.models_[0]["trend"]
+    model = nk.AutoClassifier(metric="euclidean").fit(texts[:n_rows], topics[:n_rows])
+    assert model.models_[0]["scaling"] == scaling
     assert model.far_out(texts[1200:]).mean() < 0.05
 
 

@@ -73,6 +73,7 @@ def test_every_search_parameter_reaches_the_index(cls):
         "n_jobs": 1,
         "random_state": 7,
         "device": "cpu",
+        "memory": "10MB",
     }
     assert set(given) == {field.name for field in fields(SearchParams)}
     model = cls(**given).fit(ROWS[:300], Y[:300])

@@ -60,5 +60,5 @@ def test_an_estimator_takes_integers_and_their_text_as_one_class():
 
 
 def test_labels_that_match_no_class_are_an_error():
-    with pytest.raises(ValueError, match=r"'high\.', 'low\.', and the model has 'high', 'low'"):
-        labeled(["low.", "high."], ["high", "low"])
+    with pytest.raises(ValueError, match=r"'hi', 'lo', and the model has 'high', 'low'"):
+        labeled(["lo", "hi"], ["high", "low"])

@@ -175,7 +175,7 @@ def _use_estimator(model: Any, index: FrozenIndex | None, with_edits: bool) -> N
     few_unusual = take_rows(unusual, everything[: 2 * _N_SINGLE_QUERIES])
     _answer(_calls(model), rows)
     _answer(_calls(model), few_unusual)
-    if isinstance(model, NeighborsBase) and isinstance(model, KeepsRows):  # For --leave-one-out.
+    if isinstance(model, NeighborsBase) and isinstance(model, KeepsRows):  # For leave-one-out.
         with suppress(ValueError):
             model.predict(OwnRows(training_set_of(model).index.ids()[: SMALL_CALLS[-1]]))
     if not with_edits or (index is not None and index.is_precomputed):

@@ -153,6 +153,7 @@ def test_a_large_index_remembers_fewer_filters(monkeypatch):
     warm, index = nk.Index(ROWS), nk.Index(ROWS)
     masks = np.random.default_rng(0).random((32, len(ROWS))) < 0.9
     warm.search(QUERIES, 1, masks[0])
+    index.search(ROWS, 1)  # This builds its structure, which is not to be counted.
     kept = bytes_kept(lambda: [index.search(QUERIES, 1, mask) for mask in masks])
     assert kept < 100 * len(ROWS)
 
@@ -182,7 +183,7 @@ def test_every_kind_of_filter_gives_the_oracles_answers(allow, tags, masks, own_
     matrix = np.where(masks, oracle.distances(queries, GRID), np.inf)
     np.testing.assert_array_equal(allowed.counts(40), np.isfinite(matrix).sum(axis=1))
     found = allowed.within(queries, np.ones(40))
-    oracle.assert_within((found.distances(), found.ids()), matrix, 1)
+    oracle.assert_within(found.arrays(), matrix, 1)
 
     if own_ids is not None:
         matrix[np.arange(40), own_ids] = np.inf
