@@ -55,7 +55,8 @@ _AVERAGING_RATE = 0.025  # The result is an exponential moving average of the pa
 _GATE_PENALTY = 20.0  # A lasso penalty against the summed loss, which switches useless inputs off.
 _JUMP_PENALTY = 1.0  # The same for the jumps in the tables, which keeps thresholds sharp.
 _PROBABILITY_OFFSET = 0.005
-_TABLE_SCALE = 0.3
+_TABLE_SCALE = 1.2  # Of the jumps. It lets a threshold become a step within a few epochs.
+_INITIAL_JUMP = 0.125  # The jumps start at random, with this standard deviation.
 _USUAL_SLOTS = 13  # A table with more takes smaller jumps, so that it starts no rougher.
 _INITIAL_SCALE = 2.0  # It sets how far apart typical rows are.
 _SOFT_CLIP = 3.0  # The bound on a standard score.
@@ -258,7 +259,8 @@ class _Trainer:
         first_layer[:, _N_HIDDEN:] *= _INITIAL_SCALE
         first_layer[inputs.bag_channels] /= 2  # They start as pure noise.
         first_layer[-1] = 0.5
-        deviations = self._flat(0.5, 0.0, first_layer, _INITIAL_SCALE / 2 * _N_HIDDEN**-0.5)
+        second_layer = _INITIAL_SCALE / 2 * _N_HIDDEN**-0.5
+        deviations = self._flat(_INITIAL_JUMP, 0.0, first_layer, second_layer)
         self._values = deviations * self._rng.standard_normal(len(deviations), np.float32)
         # The tables and the gates learn faster than the layers.
         rates = self._flat(6.0, 2.0, 1.0, 1.0) * np.float32(_LEARNING_RATE)
