@@ -4,13 +4,14 @@ The models that use the same embedding form one *member*, and share one search.
 """
 
 import copy
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import CheckedRows, Floats, Ids, Positions
+from nearkin._utils.threads import balanced_blocks, map_each
 from nearkin.auto.allowed import EVERY_ROW, Allowed, AllowedSearch
 from nearkin.auto.metric.embedding import Embedding
 from nearkin.auto.one_query import OneQuerySearch
@@ -34,6 +35,9 @@ MemberModel = KNeighborsClassifier | KNeighborsRegressor
 # Part of the model file format: a regressor's stored conformal scores were normalised with it.
 LOCAL_VARIANCE_PARAMS = PredictParams(30, "gaussian", "mean", 1.0)
 _MAX_SCORE = 1e120
+_MIN_THREAD_ROWS = 256  # With fewer queries each, threads would mostly wait for the GIL.
+
+Result = TypeVar("Result")
 
 
 @stored
@@ -186,11 +190,26 @@ class Ensemble(NamedTuple):
         """The main member's training set."""
         return training_set_of(self.members[0].model)
 
+    def _on_threads(
+        self, answer: Callable[[EncodedQueries], Result], queries: EncodedQueries
+    ) -> list[Result]:
+        """Answer a part of the queries on each thread. Only half of that work is searching."""
+        if queries.n_rows <= _MIN_THREAD_ROWS:
+            return [answer(queries)]
+        n_jobs = self.training_set.index.params.n_jobs
+        parts = balanced_blocks(queries.n_rows, _MIN_THREAD_ROWS, queries.n_rows, n_jobs)
+        return map_each(lambda part: answer(queries.take(part)), parts, n_jobs)
+
     def values(self, queries: EncodedQueries, needs_local_means: bool) -> tuple[Floats, Floats]:
         """Give a regressor's predictions, and the local means of `TargetScaler.with_squares`.
 
         The local means come from the main member's search. They are 0 unless they are needed.
         """
+        by_part = self._on_threads(lambda part: self._values(part, needs_local_means), queries)
+        values, local_means = map(np.concatenate, zip(*by_part, strict=True))
+        return values, local_means
+
+    def _values(self, queries: EncodedQueries, needs_local_means: bool) -> tuple[Floats, Floats]:
         values = np.zeros(queries.n_rows)
         local_means = np.zeros((queries.n_rows, 2))
         for member in self.members:
@@ -206,6 +225,9 @@ class Ensemble(NamedTuple):
 
     def probabilities(self, queries: EncodedQueries) -> Floats:
         """Give a classifier's probabilities: the averaged votes, smoothed towards the priors."""
+        return np.concatenate(self._on_threads(self._probabilities, queries))
+
+    def _probabilities(self, queries: EncodedQueries) -> Floats:
         priors = self.training_set.class_priors(0)
         totals = np.zeros((queries.n_rows, len(priors)))
         first_winners = None
