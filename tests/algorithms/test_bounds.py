@@ -4,8 +4,10 @@ import numba
 import numpy as np
 import oracle
 import pytest
+from algorithm_helpers import algorithm_of
 from samples import SHAPES, rows_and_queries
 
+import nearkin as nk
 from nearkin._utils.arrays import read_only
 from nearkin.algorithms.base import BuildParams, SearchRequest, as_float64, run_steps
 from nearkin.algorithms.brute.filtered import FilteredScan
@@ -196,3 +198,28 @@ def test_embedded_points_are_within_their_stated_error(metric, shape):
     norms = space.norm_at(oracle.distances(queries, rows, metric, **space.parameters))
     gaps = np.abs(oracle.distances(query_points, points) - norms)
     assert (gaps <= query_errors[:, None] + errors + 2.0**-40 * norms).all()
+
+
+@pytest.mark.simd
+@pytest.mark.parametrize(
+    ("metric", "dtype", "wild"),
+    [
+        ("euclidean", np.float32, 1e30),
+        ("euclidean", np.uint8, 255),
+        ("cosine", np.float32, 1),
+        ("inner_product", np.float32, 1),
+        ("inner_product", np.float32, 1e30),
+    ],
+)
+def test_a_large_k_is_exact_on_the_full_width_codes(metric, dtype, wild, monkeypatch):
+    rng = np.random.default_rng(0)
+    rows, queries = np.split((rng.random((1530, 70)) * 255).astype(dtype), [1500])
+    rows[7] = wild
+    axes = PCAProjection(np.eye(80, 47))
+    monkeypatch.setattr(dot_codes, "fit_pca", lambda *_: axes)
+    index = nk.Index(rows, metric, algorithm="va_file")
+    matrix = oracle.distances(queries, rows, metric)
+    oracle.assert_nearest(index.search(queries, 500), matrix, 500)
+    is_clamped_product = metric == "inner_product" and wild > 255
+    assert algorithm_of(index)._skips_projection(30, 500) != is_clamped_product
+    assert not algorithm_of(index)._skips_projection(30, 1)

@@ -47,6 +47,11 @@ def test_codes_come_before_their_projection():
     assert algorithm_of(index).for_queries(20_000).quantizer.pca is not None
 
 
+def test_a_large_k_earns_no_projection():
+    index = nk.Index(manifold(20_000, 256))
+    assert algorithm_of(index).for_queries(20_000, 250).quantizer.pca is None
+
+
 def test_a_small_index_gets_codes_for_a_large_batch():
     rows = manifold(4000, 200)
     index = nk.Index(rows[:1500])

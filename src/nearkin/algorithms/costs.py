@@ -90,6 +90,15 @@ def _code_tile_cycles(metric: Metric, n_columns: int, width: int) -> float:
     return (n_columns + 6) / SPEEDS.differences if metric.p == 1 else code_filter_cycles(width)
 
 
+def code_pair_cycles(metric: Metric, n_columns: int, width: int, k: int) -> float:
+    """Give the cycles of one pair in `va_file`, with its chance of needing a full-width bound.
+
+    A projection's width is chosen for k=10, where those bounds add about a fifth to the tiles.
+    """
+    tile = _code_tile_cycles(metric, n_columns, width)
+    return tile * (1 + 0.2 * (k / 10) ** 0.7) if width < n_columns else tile
+
+
 def float_scan_cycles(metric: Metric, n_rows: int, n_columns: int, k: int) -> float:
     """Give the cycles of one query of `brute`, by its filter."""
     work = 1 if metric.p == 2 else 1.6 if metric.p in (1, math.inf) else 8
@@ -120,7 +129,7 @@ def panel_cycles(n_rows: int, n_columns: int) -> float:
 
 def code_scan_cycles(metric: Metric, n_rows: int, n_columns: int, width: int, k: int) -> float:
     """Give the cycles of one query of `va_file`, whose tiles compare codes of some width."""
-    tiles = n_rows * (SPEEDS.pair_cycles + _code_tile_cycles(metric, n_columns, width))
+    tiles = n_rows * (SPEEDS.pair_cycles + code_pair_cycles(metric, n_columns, width, k))
     bounds = (2 * k + expected_insertions(n_rows // 64, k)) * full_bound_cycles(0)
     measuring = 2 * k * (_COLLECT_CYCLES + measure_cycles(metric, n_columns))
     return _QUERY_CYCLES + n_columns + tiles + bounds + measuring

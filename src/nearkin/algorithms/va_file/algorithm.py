@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from nearkin._utils.arrays import DenseRows, Positions
+from nearkin._utils.threads import cached_property
 from nearkin.algorithms import costs
 from nearkin.algorithms.base import (
     Algorithm,
@@ -25,6 +26,7 @@ from nearkin.algorithms.brute.filtered import FilteredScan
 from nearkin.algorithms.brute.seeds import kept_panels
 from nearkin.algorithms.collector import Collector
 from nearkin.algorithms.quantization.codes import (
+    EXCESS,
     TILE_QUERIES,
     BorrowedCodes,
     ScalarQuantizer,
@@ -261,6 +263,22 @@ class VAFile(Algorithm):
             abandoned[retried[others]] = True
         return result, np.flatnonzero(abandoned)
 
+    @cached_property
+    def _has_clamped_rows(self) -> bool:
+        return bool(self.quantizer.row_codes.row_stats[:, EXCESS].any())
+
+    def _skips_projection(self, n_queries: int, k: int) -> bool:
+        """Tell whether k is so large that tiles of the full-width codes are the quicker filter."""
+        if not self._is_projected or n_queries < TILE_QUERIES:
+            return False
+        metric, n_columns = self._params.metric, self._rows.shape[1]
+        narrow, full = (
+            costs.code_pair_cycles(metric, n_columns, width, k)
+            for width in (4 * self.quantizer.row_codes.panels.shape[1], n_columns)
+        )
+        # Only the stored panels allow for the inner product of a clamped row.
+        return full < narrow and not (metric.is_inner_product() and self._has_clamped_rows)
+
     def _n_kept(self, k: int) -> int:
         """Give the number of panels in which a scan looks for seeds."""
         row_codes = self.quantizer.row_codes
@@ -297,11 +315,18 @@ class VAFile(Algorithm):
         """Prepare the scan for one block of queries; the workspace will say how each fared."""
         row_codes = self.quantizer.row_codes
         query_codes, steps = self.quantizer.encoding_steps(queries)
+        _, depth, panel_rows = row_codes.panels.shape
+        if self._skips_projection(len(queries), collector.k):
+            depth, row_codes = -(-self._rows.shape[1] // 4), row_codes._replace(makes_panels=True)
+            query_codes = query_codes._replace(
+                panel_codes=query_codes.full_codes, panel_sums=query_codes.full_sums
+            )
+            scan_params = scan_params._replace(bound_cycles=costs.full_bound_cycles(0))
         if row_codes.makes_panels:
+            panel = aligned_zeros((1, depth, panel_rows), row_codes.panels.dtype)
+            stats = aligned_zeros((1, *row_codes.panel_stats.shape[1:]), np.float32)
             # These are marked read-only like stored ones, so that one kernel serves both.
-            panel, stats = (aligned_zeros((1, *one.shape[1:]), one.dtype) for one in row_codes[:2])
             row_codes = read_only_codes(row_codes._replace(panels=panel, panel_stats=stats))
-        panel_rows = row_codes.panels.shape[2]
         n_kept = self._n_kept(collector.k)
         n_slots = round_up(min(len(queries), _SEEDED_RUN) if n_kept else len(queries), TILE_QUERIES)
         # Wide rows are costly to measure, so more of them wait for the bound to shrink.
