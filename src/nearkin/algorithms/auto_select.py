@@ -189,7 +189,9 @@ def _for_norm(rows: Rows, space: Space, params: BuildParams) -> Algorithm:
             tree_pays = n_rows > LEAF_ROWS and building + searching < scanning
         else:
             affordable = best.cycles_per_query(n_queries, USUAL_K) - building
-            tree_pays = n_rows > MAX_BRUTE_ROWS and trials.is_cheaper(affordable)
+            # Trials take milliseconds, so they wait until a tree could halve the time.
+            may_pay = n_rows > MAX_BRUTE_ROWS and affordable > building
+            tree_pays = may_pay and trials.is_cheaper(affordable)
         return tree if tree_pays else best
 
     cycles = partial(costs.brute_cycles, metric, n_rows, n_columns)
