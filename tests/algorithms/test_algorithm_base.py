@@ -5,7 +5,7 @@ import oracle
 import pytest
 
 from nearkin.algorithms import base
-from nearkin.algorithms.base import SearchRequest, merge_nearest, run_query_blocks
+from nearkin.algorithms.base import SearchRequest, SearchResult, merge_results, run_query_blocks
 from nearkin.algorithms.brute.precomputed import _collect
 from nearkin.algorithms.collector import MAX_SORTED_LIST
 
@@ -79,9 +79,14 @@ def test_an_error_in_a_block_reaches_the_caller():
 
 
 @pytest.mark.parametrize("k", [1, 20, 1000])
-def test_merge_nearest_orders_by_distance_and_then_id(k):
-    ids = np.random.default_rng(1).permuted(np.indices(MATRIX.shape)[1], axis=1)
-    nearest = merge_nearest(MATRIX, ids, k)
-    for query in range(len(MATRIX)):
-        merged = zip(MATRIX[nearest][query], ids[nearest][query], strict=True)
-        assert list(merged) == sorted(zip(MATRIX[query], ids[query], strict=True))[:k]
+@pytest.mark.boundscheck
+def test_merged_results_are_ordered_by_distance_and_then_id(k):
+    rng = np.random.default_rng(0)
+    matrix = rng.integers(0, 4, (9, 60)).astype(float)
+    results = []
+    for ids in np.split(rng.permutation(60), [1, 40]):
+        ids, size = np.sort(ids), min(k, len(ids))
+        results.append(result := SearchResult.empty(len(matrix), size))
+        result.distances[:], positions = oracle.nearest(matrix[:, ids], size)
+        result.rows[:] = ids[positions]
+    oracle.assert_nearest(merge_results(results, SearchRequest(k))[:2], matrix, k)

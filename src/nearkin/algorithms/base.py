@@ -121,18 +121,6 @@ def run_steps(steps: Iterable[Step], n_queries: int) -> bool:
     return not any(step(n_queries) for step in steps)
 
 
-def merge_nearest(
-    distances: NDArray[np.float64], ids: NDArray[np.int64], k: int
-) -> tuple[Positions, Positions]:
-    """Give the index that picks each query's first k results by (distance, id), in that order.
-
-    >>> distances, ids = np.array([[2.0, 1.0, 1.0]]), np.array([[4, 9, 7]])
-    >>> ids[merge_nearest(distances, ids, 2)]
-    array([[7, 9]])
-    """
-    return np.arange(len(ids))[:, None], np.lexsort((ids, distances))[:, :k]
-
-
 @kernel
 def _scatter(source: NDArray[np.int64], positions: Positions, target: NDArray[np.int64]) -> None:
     """Do ``target[positions] = source`` with prefetching, which NumPy lacks."""
@@ -360,19 +348,39 @@ def find_in_parts(
     return merge_results(results, request)
 
 
+@kernel
+def _merge_two(first: SearchResult, second: SearchResult, merged: SearchResult) -> None:
+    """Merge each query's two sorted lists, as far as `merged` has room."""
+    n_first, n_second = first.rows.shape[1], second.rows.shape[1]
+    for query in range(merged.rows.shape[0]):
+        left = right = 0
+        for rank in range(merged.rows.shape[1]):
+            takes_first = right == n_second or (
+                left < n_first
+                and (first.distances[query, left], first.rows[query, left])
+                <= (second.distances[query, right], second.rows[query, right])
+            )
+            if takes_first:
+                distance, row = first.distances[query, left], first.rows[query, left]
+                left += 1
+            else:
+                distance, row = second.distances[query, right], second.rows[query, right]
+                right += 1
+            merged.distances[query, rank], merged.rows[query, rank] = distance, row
+
+
 def merge_results(results: list[SearchResult], request: SearchRequest) -> SearchResult:
     """Merge the sorted answers of several sets of rows to one request."""
-    if len(results) == 1:
-        return results[0]
-    distances = np.concatenate([result.distances for result in results], axis=1)
-    ids = np.concatenate([result.rows for result in results], axis=1)
-    picks = merge_nearest(distances, ids, request.capacity)
-    counts, next_distances = results[0].counts, results[0].next_distances
-    if request.radii is not None:
-        for result in results[1:]:
-            counts = counts + result.counts
-            next_distances = np.minimum(next_distances, result.next_distances)
-    return SearchResult(distances[picks], ids[picks], counts, next_distances)
+    merged, *others = results
+    for other in others:
+        first = merged
+        width = min(request.capacity, first.rows.shape[1] + other.rows.shape[1])
+        merged = SearchResult.empty(len(other.rows), width)
+        _merge_two(first, other, merged)
+        if request.radii is not None:
+            np.add(first.counts, other.counts, out=merged.counts)
+            np.minimum(first.next_distances, other.next_distances, out=merged.next_distances)
+    return merged
 
 
 def steps_in_parts(

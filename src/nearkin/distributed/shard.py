@@ -7,7 +7,6 @@ from dask.sizeof import sizeof
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats, Ids, Positions, RowsLike
-from nearkin.algorithms.base import merge_nearest
 from nearkin.algorithms.collector import NO_ROW
 from nearkin.algorithms.config import SearchParams
 from nearkin.index import FrozenIndex, Index, concatenated_ranges, freeze, has_open_tie, unfreeze
@@ -254,5 +253,5 @@ sizeof.register(Shard)(lambda shard: shard.nbytes)
 def merged(k: int, *parts: Nearest) -> Nearest:
     """Keep the k nearest of several shards' rows."""
     whole = Nearest._make(map(np.hstack, zip(*parts, strict=True)))
-    picks = merge_nearest(whole.distances, whole.ids, k)
-    return Nearest._make(values[picks] for values in whole)
+    order = np.lexsort((whole.ids, whole.distances))[:, :k]
+    return Nearest._make(values[np.arange(len(order))[:, None], order] for values in whole)
