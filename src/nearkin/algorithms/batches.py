@@ -7,6 +7,7 @@ import numpy as np
 from nearkin._utils.arrays import CheckedRows, Positions
 from nearkin._utils.threads import blocks
 from nearkin.algorithms.base import SearchRequest, SearchResult
+from nearkin.algorithms.rows import pick_rows
 
 # Work on results goes in batches of about this many.
 BATCH_RESULTS = 1 << 20
@@ -64,9 +65,8 @@ def radius_batches(
     """
 
     def run(positions: Positions, capacity: int) -> SearchResult:
-        return find(
-            queries[positions], request.part(positions)._replace(capacity=min(capacity, n_rows))
-        )
+        some = queries if len(positions) == n_queries else pick_rows(queries, positions)
+        return find(some, request.part(positions)._replace(capacity=min(capacity, n_rows)))
 
     n_queries = queries.shape[0]
     expected = request.capacity
