@@ -10,7 +10,8 @@ from functools import partial
 import numpy as np
 
 from nearkin._utils import sparse
-from nearkin._utils.arrays import CheckedRows, widened
+from nearkin._utils.arrays import CheckedRows, Floats, widened
+from nearkin._utils.threads import cached_property
 from nearkin.algorithms import costs
 from nearkin.algorithms.base import (
     USUAL_K,
@@ -54,7 +55,7 @@ _TRIAL_GROWTH = 4
 # Byte codes win a close call, since a single query reads only a quarter of the bytes in them.
 _CODES_DISCOUNT = 0.95
 _CODE_TRIAL_QUERIES, _CODE_TRIAL_ROWS = 16, 256
-_MIN_CODE_TRIAL_VALUES = 1 << 22  # Fewer are encoded in hardly more time than the trial takes.
+_MIN_CODE_TRIAL_WORK = 1 << 28  # In pairs times columns. Less takes hardly longer than the trial.
 _QUERY_LEVELS = 127
 _SCAN, _CODES, _PROJECTED_CODES, _TREE = range(4)  # The ranks of the plans.
 
@@ -114,42 +115,57 @@ class _TrialTrees:
 def _tree_plan(rows: Rows, space: Space, params: BuildParams) -> Plan:
     """Plan a k-d tree. Its queries count as free, as their cost is known from trials only."""
 
-    def suits_call(n_queries: int) -> bool:
+    def may_build(n_queries: int) -> bool:
         is_tiny = len(rows) <= _MAX_UNFILTERED_ROWS
         return not is_tiny or has_earned_kernels(params.metric, n_queries, 1, rows.shape)
 
     build, cycles = partial(KDTree.build, rows, space, params), costs.tree_build_cycles(*rows.shape)
-    return Plan(KDTree.name, _TREE, build, cycles, lambda _: 0, suits_call)
+    return Plan(KDTree.name, _TREE, build, cycles, lambda _: 0, may_build=may_build)
 
 
-def _codes_suit_call(rows: Rows, params: BuildParams, n_queries: int) -> bool:
-    """Tell whether byte codes rule out enough rows to beat the float32 tiles.
+class _TrialCodes:
+    """A trial of byte codes on a sample of the rows. Racing threads would get the same."""
 
-    They do not where all the rows are nearly equally far, as in thousands of independent columns.
-    A few queries gain from them even so, as they read a quarter of the bytes.
-    """
-    metric, n_columns = params.metric, rows.shape[1]
-    is_large = rows.size >= _MIN_CODE_TRIAL_VALUES and n_queries > _CODE_TRIAL_QUERIES
-    if not (is_large and metric.has_product_form()) or are_bytes(rows):
-        return True
-    sample = sample_rows(rows, _CODE_TRIAL_QUERIES + _CODE_TRIAL_ROWS, params.rng())
-    scaled = fit_scaler(sample, metric, QUICK_SAMPLE_ROWS).transform(sample).astype(np.float64)
-    queries, others = slice(_CODE_TRIAL_QUERIES), slice(_CODE_TRIAL_QUERIES, None)
-    squares = np.einsum("ij,ij->i", scaled, scaled)
-    products = np.einsum("qj,rj->qr", scaled[queries], scaled[others])
-    distances = np.sqrt(np.abs(squares[queries, None] + squares[others] - 2 * products))
-    # Rounding to a step loses a twelfth of its square in each column.
-    losses = np.abs(scaled).max(axis=1) * math.sqrt(n_columns / 12)
-    errors = losses[queries, None] / _QUERY_LEVELS + losses[others] / (OFFSET - 1)
-    # The nearest of the sample stands for the worst distance during a scan.
-    margins = distances - distances.min(axis=1, keepdims=True)
-    n_needless = np.count_nonzero((margins > 0) & (margins <= errors))
-    needless_cycles = n_needless * (n_columns + costs.measure_cycles(metric, n_columns))
-    saved_cycles = costs.float_filter_cycles(n_columns) - costs.code_filter_cycles(n_columns)
-    return bool(needless_cycles <= margins.size * saved_cycles)
+    def __init__(self, rows: Rows, params: BuildParams) -> None:
+        self._rows, self._params = rows, params
+
+    @cached_property
+    def _distances_and_errors(self) -> tuple[Floats, Floats]:
+        """For each trial query, its ascending distances and their errors, as (query, row)."""
+        sample = sample_rows(self._rows, _CODE_TRIAL_QUERIES + _CODE_TRIAL_ROWS, self._params.rng())
+        scaler = fit_scaler(sample, self._params.metric, QUICK_SAMPLE_ROWS)
+        scaled = scaler.transform(sample).astype(np.float64)
+        queries, others = slice(_CODE_TRIAL_QUERIES), slice(_CODE_TRIAL_QUERIES, None)
+        squares = np.einsum("ij,ij->i", scaled, scaled)
+        products = np.einsum("qj,rj->qr", scaled[queries], scaled[others])
+        distances = np.sqrt(np.abs(squares[queries, None] + squares[others] - 2 * products))
+        # Rounding to a step loses a twelfth of its square in each column.
+        losses = np.abs(scaled).max(axis=1) * math.sqrt(self._rows.shape[1] / 12)
+        errors = losses[queries, None] / _QUERY_LEVELS + losses[others] / (OFFSET - 1)
+        order = distances.argsort(axis=1)
+        return np.take_along_axis(distances, order, 1), np.take_along_axis(errors, order, 1)
+
+    def suit_call(self, n_queries: int, k: int) -> bool:
+        """Tell whether the codes rule out enough rows to beat the float32 tiles.
+
+        They do not where all the rows are nearly equally far, as in thousands of independent
+        columns. A few queries gain from them even so, as they read a quarter of the bytes.
+        """
+        metric, (n_rows, n_columns) = self._params.metric, self._rows.shape
+        is_large = n_queries * self._rows.size >= _MIN_CODE_TRIAL_WORK
+        has_samples = n_queries > _CODE_TRIAL_QUERIES and n_rows > 2 * _CODE_TRIAL_ROWS
+        if not (is_large and has_samples and metric.has_product_form()) or are_bytes(self._rows):
+            return True
+        distances, errors = self._distances_and_errors
+        rank = min(k * _CODE_TRIAL_ROWS // n_rows, _CODE_TRIAL_ROWS - 1)  # It stands for the k-th.
+        margins = distances - distances[:, rank, None]
+        n_needless = np.count_nonzero((margins > 0) & (margins <= errors))
+        needless_cycles = n_needless * (n_columns + costs.measure_cycles(metric, n_columns))
+        saved_cycles = costs.float_filter_cycles(n_columns) - costs.code_filter_cycles(n_columns)
+        return bool(needless_cycles <= margins.size * saved_cycles)
 
 
-def _code_plan(rows: Rows, params: BuildParams, rank: int) -> Plan:
+def _code_plan(rows: Rows, params: BuildParams, trial: _TrialCodes, rank: int) -> Plan:
     """Plan a VA-file of full-width codes, or one that tries a projection too."""
     n_rows, n_columns = rows.shape
     width = n_columns if rank == _CODES else costs.likely_code_bytes(n_columns)
@@ -160,8 +176,7 @@ def _code_plan(rows: Rows, params: BuildParams, rank: int) -> Plan:
         return _CODES_DISCOUNT * costs.code_scan_cycles(params.metric, n_rows, n_columns, width, k)
 
     build = partial(VAFile, rows, params, may_project=rank == _PROJECTED_CODES)
-    suits_call = partial(_codes_suit_call, rows, params)
-    return Plan(VAFile.name, rank, build, cycles, query_cycles, suits_call)
+    return Plan(VAFile.name, rank, build, cycles, query_cycles, trial.suit_call)
 
 
 def _for_norm(rows: Rows, space: Space, params: BuildParams) -> Algorithm:
@@ -172,14 +187,14 @@ def _for_norm(rows: Rows, space: Space, params: BuildParams) -> Algorithm:
     # A tree would copy the rows into memory, and codes avoid most reads from the first query on.
     if n_rows > MAX_BRUTE_ROWS and is_on_disk(rows):
         return (VAFile if metric.p in (1, 2) else FilteredScan)(rows, params)
-    trials = _TrialTrees(rows, params)
+    trials, trial_codes = _TrialTrees(rows, params), _TrialCodes(rows, params)
 
     def choose(n_queries: float, k: int, current: Plan) -> Plan:
         plans = [current]
         if not is_narrow and metric.p in (1, 2):
-            plans.append(_code_plan(rows, params, _CODES))
+            plans.append(_code_plan(rows, params, trial_codes, _CODES))
         if metric.p == 2 and may_project(n_rows, n_columns):
-            plans.append(_code_plan(rows, params, _PROJECTED_CODES))
+            plans.append(_code_plan(rows, params, trial_codes, _PROJECTED_CODES))
         best = min(plans, key=lambda plan: plan.cycles_per_query(n_queries, k))
         tree = _tree_plan(rows, space, params)
         building = tree.build_cycles / n_queries

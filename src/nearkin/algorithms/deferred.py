@@ -40,8 +40,10 @@ class Plan(NamedTuple):
     build: Callable[[], Algorithm]
     build_cycles: float
     query_cycles: Callable[[int], float]  # For a given k.
+    # Whether it beats the scan on a call of so many queries and such a k, by a trial on a sample.
+    suits_call: Callable[[int, int], bool] = lambda *_: True
     # A last check before it is built for a call of so many queries. A kept index skips it.
-    suits_call: Callable[[int], bool] = lambda _: True
+    may_build: Callable[[int], bool] = lambda _: True
 
     def cycles_per_query(self, n_queries: float, k: int) -> float:
         """Give the cycles of a query with its share of the build."""
@@ -120,18 +122,19 @@ class DeferredBuild(Algorithm):
                 if self._repays_calls():
                     self._switch_to(self._long_run_plan)
                 plan = self._choose(max(total, 1), k, self._plan)
-                if plan is not self._plan and plan.suits_call(n_queries):
+                is_new = plan is not self._plan
+                if is_new and plan.suits_call(n_queries, k) and plan.may_build(n_queries):
                     self._switch_to(plan)
                 self._next_review = total * _REVIEW_GROWTH
             finally:
                 lock.release()
-        return self._algorithm_for(k)
+        return self._algorithm_for(n_queries, k)
 
-    def _algorithm_for(self, k: int) -> Algorithm:
-        """Give the algorithm in use, or the scan if k is so large that that is quicker."""
+    def _algorithm_for(self, n_queries: int, k: int) -> Algorithm:
+        """Give the algorithm in use, or the scan for a call on which that is quicker."""
         plan = self._plan
         is_slower = plan.rank and plan.query_cycles(k) > self._scan.query_cycles(k)
-        return self._scanner if is_slower else self._algorithm
+        return self._scanner if is_slower or not plan.suits_call(n_queries, k) else self._algorithm
 
     def finish_building(self) -> Algorithm:
         with self._lock():
@@ -156,4 +159,4 @@ class DeferredBuild(Algorithm):
         # Steps count no queries, so there are none while a build is pending.
         if not self._is_finished():
             return None
-        return self._algorithm_for(collector.k or USUAL_K).steps(queries, collector)
+        return self._algorithm_for(len(queries), collector.k or USUAL_K).steps(queries, collector)
