@@ -2,17 +2,23 @@
 
 import multiprocessing
 import resource
+import subprocess
+import sys
+import tempfile
 import threading
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 from scipy import sparse
 
 import nearkin as nk
-from benchmarks.support.data import load
+from benchmarks.support import linkage_sets
+from benchmarks.support.data import gaussian_mixture, load
 from benchmarks.support.harness import K, check_answers, timed
 
 _CAP_BYTES = 6 << 30
@@ -189,6 +195,117 @@ def _names() -> Job:
     return lambda: np.testing.assert_array_equal(nk.join(queries, table)["row"], range(len(typed)))
 
 
+def _upserts_under_a_budget() -> Job:
+    """Each query is a row's new value, so that row is the nearest."""
+    rows, moved = np.split(gaussian_mixture(1_020_000), [10**6])
+    ids = np.arange(len(moved)) * 50
+
+    def job() -> None:
+        index = nk.Index(rows, "cosine", recall=0.95, memory="200MB", copy=False)
+        n_found = 0
+        for one, row in zip(ids, moved[:, None], strict=True):
+            index.upsert([one], row)
+            n_found += index.search(row, K)[1][0, 0] == one
+        with tempfile.TemporaryDirectory() as folder:
+            nk.save(index, path := Path(folder, "index.nk"))
+            n_saved = (nk.load(path, mmap=True).search(moved, K)[1][:, 0] == ids).sum()
+        np.testing.assert_array_less(0.95 * len(ids), [n_found, n_saved])
+
+    return job
+
+
+def _one_off() -> Job:
+    rows = np.random.default_rng(0).standard_normal((3_000_000, 128), np.float32)
+    return lambda: np.testing.assert_array_equal(
+        nk.Index(rows, copy=False).search(rows[:30] + 0.1, 10_000)[1][:, 0], range(30)
+    )
+
+
+def _within_radius() -> Job:
+    """The mean of a coordinate over the rows within a radius is within that radius of the query."""
+    points = np.random.default_rng(0).random((1_400_000, 2))
+    rows, queries = np.split(points, 2)
+    model = nk.RadiusNeighborsRegressor(0.01)
+    return lambda: np.testing.assert_allclose(
+        model.fit(rows, rows[:, 0]).predict(queries), queries[:, 0], atol=0.01
+    )
+
+
+def _sales(n_rows: int) -> tuple[pd.DataFrame, np.ndarray]:
+    """Make a table with 30 rows for each shop, and a target whose noise is 0.5 of its 1.7."""
+    rng, n_shops = np.random.default_rng(0), n_rows // 30
+    shops, numbers = rng.integers(n_shops, size=n_rows), rng.normal(size=(n_rows, 3))
+    y = rng.normal(size=n_shops)[shops] + numbers[:, 0] + np.sin(2 * numbers[:, 1])
+    table = pd.DataFrame(numbers, columns=[*"abc"]).assign(shop=pd.Categorical(shops))
+    return table, y + rng.normal(0, 0.5, n_rows)
+
+
+def _many_rows_and_levels() -> Job:
+    X, y = _sales(3_100_000)
+    queries = X[-100_000:].assign(c=X["c"].where(X["c"] < 1))
+
+    def job() -> None:
+        model = nk.AutoRegressor().fit(X[:-100_000], y[:-100_000])
+        np.testing.assert_array_less((model.predict(queries) - y[-100_000:]).std(), 0.7)
+
+    return job
+
+
+def _rare_class() -> Job:
+    X, values = _sales(1_100_000)
+    y = np.where(values > 3.5, "bad", "good")
+
+    def job() -> None:
+        model = nk.AutoClassifier(costs={"bad": 20}).fit(X[:-100_000], y[:-100_000])
+        is_caught = model.predict(X[-100_000:])[y[-100_000:] == "bad"] == "bad"
+        np.testing.assert_array_less(0.8, is_caught.mean())
+
+    return job
+
+
+def _comparables_file() -> Job:
+    X, y = _sales(130_000)
+
+    def job() -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            nk.save(nk.AutoRegressor().fit(X[:30_000], y[:30_000]), Path(folder, "sales.nk"))
+            X[30_000:].to_csv(Path(folder, "new.csv"), index=False)
+            command = ["explain", "sales.nk", "new.csv", "--out", "comparables.csv"]
+            subprocess.run([sys.executable, "-m", "nearkin", *command], cwd=folder, check=True)
+            written = pd.read_csv(Path(folder, "comparables.csv"), usecols=[0])
+        np.testing.assert_equal(written.iloc[:, 0].nunique(), 100_000)
+
+    return job
+
+
+def _one_wild_cell() -> Job:
+    X, _ = _sales(3_000_000)
+    X.loc[123, "b"] = 40
+    return lambda: np.testing.assert_equal(nk.AutoOutlierDetector().fit(X).scores_.argmax(), 123)
+
+
+def _wrong_labels() -> Job:
+    rng, labels = np.random.default_rng(0), np.arange(500_000) % 5
+    rows = 4 * rng.normal(size=(5, 8))[labels] + rng.normal(size=(len(labels), 8))
+    labels[:1000] = (labels[:1000] + 1) % 5
+    return lambda: np.testing.assert_array_less(
+        0.95, (nk.diagnostics.suspect_labels(rows, labels).rows[:1000] < 1000).mean()
+    )
+
+
+def _people() -> Job:
+    task = linkage_sets.generated("people", 300_000, 0.7)
+
+    def job() -> None:
+        joined = nk.join(task.left, task.right, one_to_one=True, max_distance="auto").dropna(
+            subset="row"
+        )
+        pairs = set(zip(joined["query"], joined["row"], strict=True))
+        np.testing.assert_array_less(len(pairs ^ task.matches), 0.02 * len(task.matches))
+
+    return job
+
+
 _CASES: dict[str, Callable[[], Job]] = {
     **{
         f"{name}, ten times the rows": partial(_tenfold, name)
@@ -208,6 +325,15 @@ _CASES: dict[str, Callable[[], Job]] = {
     "density of 500,000 rows: 2,000 queries": _density,
     "DTW: 100,000 series of 256 steps, 200 queries": _series,
     "joining 20,000 names to 2,350,000": _names,
+    "a million embeddings in 200 MB: 20,000 upserts, save, open": _upserts_under_a_budget,
+    "three million rows, asked once: 30 queries, k = 10,000": _one_off,
+    "within a radius: 700,000 rows, as many predictions": _within_radius,
+    "an Auto model on three million rows and 100,000 levels": _many_rows_and_levels,
+    "a rare class by its costs: a million rows": _rare_class,
+    "a file of the comparables of 100,000 rows": _comparables_file,
+    "one wild cell among three million rows": _one_wild_cell,
+    "1,000 wrong labels among 500,000": _wrong_labels,
+    "linking 300,000 people to 300,000, one to one": _people,
 }
 
 
