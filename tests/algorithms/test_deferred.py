@@ -54,7 +54,7 @@ def test_a_large_k_earns_no_projection():
 
 def test_a_kept_index_scans_for_a_batch_on_which_its_codes_rule_little_out():
     deferred = algorithm_of(nk.Index(np.random.default_rng(0).normal(size=(2500, 3000))))
-    assert deferred.finish_building().name == deferred.for_queries(5, 200).name == "va_file"
+    assert deferred.finish_building().name == deferred.for_queries(5, 10).name == "va_file"
     assert deferred.for_queries(500, 200).name == "brute"
 
 
