@@ -18,6 +18,8 @@ from nearkin.tables.encodings import DateEncoding
         ("joined", 1925, 2004),
         ("date_of_birth", 1932, 1960),
         ("DOB", 1990, 2024),
+        ("born", 1930, 2029),  # These two have every year of a century, and so no gap.
+        ("due", 1969, 2068),
         ("sold", 1975, 2024),
         ("matures", 2020, 2060),
     ],

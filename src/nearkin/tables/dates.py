@@ -306,11 +306,11 @@ def infer_last_year(column: Column, dates: NDArray[np.datetime64]) -> int:
     """Give the latest year that two digits stand for, from `dates` as POSIX reads the column.
 
     POSIX would put 68 almost a century after 69. A column with years on both sides of that break
-    gets the break in its widest gap instead. A birth is not in the future.
+    gets the break in its widest gap instead, if it has a gap. A birth is not in the future.
     """
     years = np.unique(_short_years(column, dates, _LAST_BIRTH_YEAR))
     years = years[years > 0]
-    if len(years) > 1 and years[0] + 100 - years[-1] <= _MAX_YEARS_ACROSS:
+    if 1 < len(years) < 100 and years[0] + 100 - years[-1] <= _MAX_YEARS_ACROSS:
         gaps = np.diff(years, append=years[0] + 100)
         widest = int(gaps.argmax())
         return min(int(years[widest] + gaps[widest] // 2), POSIX_LAST_YEAR)
