@@ -254,11 +254,13 @@ class Tuner:
         is_network = isinstance(candidate.final, NetworkEmbedding)
         if not ((candidate.final.has_trend or is_network) and data.features.vectors):
             return None
-        unsampled = plan.rows[len(plan.sample) :]  # A query finds these too.
+        unsampled = plan.rows[len(plan.sample) :]
         by_fold = []
         for embedding, fold in zip(candidate.by_fold, plan.folds, strict=True):
             points = embedding.transform(data.features)
-            searched = np.append(plan.sample[fold.is_train], unsampled)
+            searched = fold.searched_rows
+            if searched is None:  # A query finds the rows outside the sample too.
+                searched = np.append(plan.sample[fold.is_train], unsampled)
             index = Index(points[searched], embedding.metric, n_jobs=self.n_jobs)
             distances, _ = index.search(points[fold.validation_rows], 1)
             by_fold.append(distances[:, 0])
@@ -364,7 +366,7 @@ def _with_constant_column(features: Features, column: str) -> Features:
 def _without_levels(candidate: Candidate, features: Features, column: str) -> Candidate:
     """Set the weights of a hidden category to 0.
 
-    Training on `with_constant_column` leaves them at their initial values, which would count once
+    Training on `_with_constant_column` leaves them at their initial values, which would count once
     the real levels are back.
     """
     is_kept = np.array([name != column for name in features.sources[1]], bool)
