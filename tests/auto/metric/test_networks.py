@@ -298,3 +298,10 @@ def test_a_forgotten_word_leaves_no_vector_and_no_fragment(keyed):
     bags = output.members[0].embedding.networks.bags
     entries = bags.entries(output.schema.encode(as_rows(SALES[~is_gone])))
     assert len(np.unique(entries.keys[entries.weights > 0])) == n_keys(model) < n_keys(keyed)
+
+
+def test_a_model_with_keys_can_forget_all_its_rows_and_learn_again(keyed):
+    model = copy.copy(keyed).forget(keyed.ids_)
+    assert n_keys(model) == 0
+    model.partial_fit(SALES[:1], [3.0])
+    assert model.predict(NEW_SALES[:2]) == pytest.approx([3.0, 3.0])

@@ -74,8 +74,10 @@ def _without_unused_cells(output: Output, removed: FeatureRows) -> Output:
     gone = networks.bags.count_cell_keys(schema.encode_without_text(removed))
     if _NETWORK_KEYS in counts:
         left = counts[_NETWORK_KEYS] - gone
-    else:
+    elif output.training_set.index.n_rows:
         left = networks.bags.count_cell_keys(schema.encode_without_text(raw_rows.rows(schema)))
+    else:  # A table with no rows cannot be encoded.
+        left = np.zeros_like(gone)
     unused = np.flatnonzero((gone > 0) & (left == 0))
     counts[_NETWORK_KEYS] = np.delete(left, unused)
     members = [
