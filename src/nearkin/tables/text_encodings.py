@@ -57,6 +57,12 @@ def _with_fragments(text: str) -> list[str]:
     ]
 
 
+def words_by_cell(column: Column) -> list[list[str]]:
+    """Give each distinct cell's words, sorted. Word pairs and fragments are left out."""
+    by_cell = map(_words_and_pairs, column.cells[0])
+    return [sorted({term for term in terms if " " not in term}) for terms in by_cell]
+
+
 def is_fragment(term: str) -> bool:
     """Tell whether a term is other than a word or a word pair."""
     return term.startswith(_FRAGMENT_MARK)
@@ -109,9 +115,7 @@ class TfidfEncoding(Encoding):
         return self.terms
 
     def keys(self, column: Column) -> list[list[str]]:
-        """Give each distinct cell's words, sorted. Bigrams are left out."""
-        by_cell = map(_words_and_pairs, column.cells[0])
-        return [sorted({term for term in terms if " " not in term}) for terms in by_cell]
+        return words_by_cell(column)
 
     def knows(self, key: str) -> bool:
         return key in self._term_set

@@ -18,12 +18,7 @@ from nearkin.tables.encodings import EncodedColumn, Encoding, imputed, present_m
 from nearkin.tables.kinds import infer_column_types
 from nearkin.tables.schema import Schema
 from nearkin.tables.table import Column, FeatureRows, Table
-from nearkin.tables.text_encodings import TfidfEncoding
-
-
-def _words(column: Column) -> list[list[str]]:
-    """Give the words of each distinct cell."""
-    return TfidfEncoding([""], np.ones(1)).keys(column)
+from nearkin.tables.text_encodings import words_by_cell
 
 
 def _log_perplexities(all_words: list[list[str]], log_counts: Mapping[str, float]) -> Floats:
@@ -50,7 +45,7 @@ class PerplexityEncoding(Encoding):
     @classmethod
     def fit(cls, column: Column) -> "PerplexityEncoding":
         """Fit to a training column."""
-        all_words = _words(column)
+        all_words = words_by_cell(column)
         counts: Counter[str] = Counter()
         n_copies = np.bincount(column.cells[1], minlength=len(all_words)).tolist()
         for words, n_rows in zip(all_words, n_copies, strict=True):
@@ -60,7 +55,7 @@ class PerplexityEncoding(Encoding):
         return cls(log_counts, present_median(values), bool(np.isnan(values).any()))
 
     def encode(self, column: Column) -> EncodedColumn:
-        values = _log_perplexities(_words(column), self.log_counts)[column.cells[1]]
+        values = _log_perplexities(words_by_cell(column), self.log_counts)[column.cells[1]]
         return imputed([values], [self.fill], self.has_missing_indicator)
 
 
