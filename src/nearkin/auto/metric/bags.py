@@ -175,7 +175,9 @@ class Bags:
         return Bags(self.sources, starts, np.delete(self.values, keys, axis=0))
 
 
-NO_BAGS = Bags(np.empty((0, _MAX_CROSSED), np.intp), np.zeros(1, np.intp), np.empty((0, 3)))
+NO_BAGS = Bags(
+    np.empty((0, _MAX_CROSSED), np.intp), np.zeros(1, np.intp), np.empty((0, _MAX_CROSSED))
+)
 
 
 def _merged(first: Entries, second: Entries) -> Entries:

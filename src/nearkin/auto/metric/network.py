@@ -11,7 +11,7 @@ their coordinates and keeps the principal axes, so their errors average out as i
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -150,9 +150,10 @@ class Networks:
 
     def __post_init__(self) -> None:
         """Refuse shapes that would take the kernels out of bounds, as a damaged file's may."""
-        for field in fields(self)[: -2 if self.vectors is None else -1]:
-            values = np.array(getattr(self, field.name), np.float32, order="C")
-            object.__setattr__(self, field.name, read_only(values))  # The class is frozen.
+        names = ["tables", "first_layers", "second_layers", "projection"]
+        for name in names if self.vectors is None else [*names, "vectors"]:
+            values = np.array(getattr(self, name), np.float32, order="C")
+            object.__setattr__(self, name, read_only(values))  # The class is frozen.
         n_networks, n_tables, n_slots, table_width = self.tables.shape
         _, n_hidden, _ = self.second_layers.shape
         n_keys = len(self.bags.values) if isinstance(self.bags, Bags) else None

@@ -43,7 +43,8 @@ _NETWORK_KS: dict[Weighting, tuple[int, ...]] = {
     "distance_squared": (3, 8, 20, 48, 128),
     **{Softmax(sharpness): (20, 48, 128) for sharpness in (1.0, 2.0, 3.5)},
 }
-# The noise in a mean of 128 targets adds 0.4% to the error. A large table has more rows as near.
+# The noise in a mean of 128 targets adds 0.4% to the error. In a large table, more neighbours are
+# near enough to average over.
 _WIDE_K, _MIN_ROWS_FOR_WIDE_K = 400, 20_000
 _LINEAR_FITS = [
     PredictParams(k, "tricube", "linear", ridge)
