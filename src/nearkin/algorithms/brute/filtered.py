@@ -214,8 +214,8 @@ def _scan(
 class FilteredScan(Algorithm):
     """Exact search under a norm or the inner product, by filtering every row.
 
-    It never changes, but for what it makes on first use: the scaler, and the kept panels. Few
-    rows, or a k that is a large share of them, are measured without a filter.
+    It never changes, but for what it makes on first use: the scaler, the kept panels and the exact
+    tiles. Few rows, or a k that is a large share of them, are measured without a filter.
     """
 
     name = "brute"
@@ -263,15 +263,10 @@ class FilteredScan(Algorithm):
             return found
         n_queries, k = len(queries), request.capacity if request.radii is None else 1
         filter_pays = self._filter_pays(n_queries, keeps_panels=False)
-        suits_tiles = n_queries >= _MIN_TILE_QUERIES and self._suits_tiles(
-            n_queries, k, filter_pays
-        )
-        if not (
-            (filter_pays or suits_tiles)
-            and has_earned_kernels(
-                self._params.metric, n_queries, request.capacity, self._rows.shape
-            )
-        ):
+        is_batch = n_queries >= _MIN_TILE_QUERIES
+        suits_tiles = is_batch and self._suits_tiles(n_queries, k, filter_pays)
+        call = self._params.metric, n_queries, request.capacity, self._rows.shape
+        if not (filter_pays or suits_tiles) or not has_earned_kernels(*call):
             return self._unfiltered.find(queries, request)
         find = self._exact_tiles.find if suits_tiles else self._find_by_filter
         if self._keeps_panels and suits_runs(self._rows.nbytes, n_queries, request):

@@ -18,7 +18,7 @@ _work_done: Counter[type[Metric]] = Counter()
 
 
 def has_earned_kernels(metric: Metric, n_queries: int, k: int, shape: tuple[int, ...]) -> bool:
-    """Count a call for the k nearest of rows of some shape, and tell whether to use those."""
+    """Count a search of rows of some `shape`; tell whether the faster kernels are worth loading."""
     (n_rows, n_columns), kind = shape, type(metric)
     work = n_queries * n_rows * n_columns
     if 2 * k < n_rows:  # The k nearest are measured anyway, so otherwise a filter saves little.
