@@ -41,7 +41,7 @@ from nearkin.metrics.space import NormSpace, Space
 # Up to this many rows, a query takes microseconds whatever the algorithm.
 MAX_BRUTE_ROWS = 2048
 
-_MAX_UNFILTERED_ROWS = 512  # Up to this many, a query takes microseconds without even a filter.
+_MAX_TINY_ROWS = 512  # Up to this many, a query takes microseconds without even a filter.
 _MAX_SMALL_TREE_COLUMNS = 6  # So few columns need no trial to show that a tree is the faster.
 _NARROW_SCAN_FACTOR = 1.8  # On so few columns, a scan takes this many times its counted cycles.
 # On few rows, codes must also save this much, as their kernels may have to be compiled.
@@ -56,7 +56,7 @@ _TRIAL_GROWTH = 4
 _CODES_DISCOUNT = 0.95
 _CODE_TRIAL_QUERIES, _CODE_TRIAL_ROWS = 16, 256
 _MIN_CODE_TRIAL_WORK = 1 << 28  # In pairs times columns. Less takes hardly longer than the trial.
-_QUERY_LEVELS = 127
+_QUERY_LEVELS = 127  # The steps to either side of 0 in a query's byte code.
 _SCAN, _CODES, _PROJECTED_CODES, _TREE = range(4)  # The ranks of the plans.
 
 
@@ -116,7 +116,7 @@ def _tree_plan(rows: Rows, space: Space, params: BuildParams) -> Plan:
     """Plan a k-d tree. Its queries count as free, as their cost is known from trials only."""
 
     def may_build(n_queries: int) -> bool:
-        is_tiny = len(rows) <= _MAX_UNFILTERED_ROWS
+        is_tiny = len(rows) <= _MAX_TINY_ROWS
         return not is_tiny or has_earned_kernels(params.metric, n_queries, 1, rows.shape)
 
     build, cycles = partial(KDTree.build, rows, space, params), costs.tree_build_cycles(*rows.shape)
@@ -237,9 +237,9 @@ def _tree_beats_measuring_all(rows: CheckedRows, space: Space) -> bool:
     """
     if not space.has_box_bounds or sparse.issparse(rows) or is_on_disk(rows):
         return False
-    if len(rows) <= _MAX_UNFILTERED_ROWS or rows.shape[1] > _MAX_TREE_COLUMNS:
+    if len(rows) <= _MAX_TINY_ROWS or rows.shape[1] > _MAX_TREE_COLUMNS:
         return False
-    return not (isinstance(space, SetSpace) and is_binary(rows[:_MAX_UNFILTERED_ROWS]).all())
+    return not (isinstance(space, SetSpace) and is_binary(rows[:_MAX_TINY_ROWS]).all())
 
 
 class Auto(AlgorithmSpec):

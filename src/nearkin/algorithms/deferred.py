@@ -25,9 +25,9 @@ from nearkin.algorithms.va_file.algorithm import MIN_STORED_VALUES, VAFile
 from nearkin.metrics.base import Queries, Rows
 
 _CALL_CYCLES = 200_000  # What a call loses in Python, for as long as it cannot be prepared.
-_MAX_CALL_SHARE = 12  # Measuring every row costs a query about so many times what a filter does.
-_FEW_CALLS = 8  # So few do not show that an index is asked again and again.
-_MIN_KEPT = 1000  # The fewest queries that such an index is expected to get.
+_UNFILTERED_COST = 12  # Measuring every row costs a query about so many times what a filter does.
+_FEW_CALLS = 8  # So few do not show that an index is *kept*: asked again and again.
+_MIN_KEPT_QUERIES = 1000  # The fewest that a kept index is expected to get.
 _REVIEW_GROWTH = 1.5  # The choice is made again whenever the queries have grown by this factor.
 _LONG_CALL = 256  # So many queries lose less by waiting for another thread's build than by a scan.
 
@@ -78,7 +78,7 @@ class DeferredBuild(Algorithm):
     @cached_property
     def _long_run_plan(self) -> Plan:
         """The plan for an index that is kept."""
-        n_queries = max(costs.expected_queries(len(self._rows)), _MIN_KEPT)
+        n_queries = max(costs.expected_queries(len(self._rows)), _MIN_KEPT_QUERIES)
         return self._choose(n_queries, USUAL_K, self._scan)
 
     def _is_finished(self) -> bool:
@@ -105,8 +105,11 @@ class DeferredBuild(Algorithm):
             self._plan = plan._replace(build_cycles=0.0)
 
     def _counted(self, n_queries: int) -> float:
-        """Give what a call counts for. A very few queries are measured, with no cost for a call."""
-        return n_queries + min(self._call_queries, _MAX_CALL_SHARE * n_queries)
+        """Count a call's queries, and the set-up of its scan as so many more.
+
+        For very few queries, the scan skips its set-up and measures every row, which costs less.
+        """
+        return n_queries + min(self._call_queries, _UNFILTERED_COST * n_queries)
 
     def _repays_calls(self) -> bool:
         """Tell whether unprepared calls have lost as much as the pending build would cost."""
@@ -156,7 +159,7 @@ class DeferredBuild(Algorithm):
         return self._algorithm.query_order(queries)
 
     def steps(self, queries: Queries, collector: Collector) -> list[Step] | None:
-        # Steps count no queries, so there are none while a build is pending.
+        # Queries that run as steps are not counted, so they would never earn a pending build.
         if not self._is_finished():
             return None
         return self._algorithm_for(len(queries), collector.k or USUAL_K).steps(queries, collector)

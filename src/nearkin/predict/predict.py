@@ -33,7 +33,7 @@ class PredictParams(NamedTuple):
 
     @property
     def needs_sorted_rows(self) -> bool:
-        """Whether the order of the rows within a radius could show. A compensated sum hides it."""
+        """Whether the order of the rows within a radius could change the prediction."""
         return callable(self.weights) or self.weights == "rank" or self.aggregate == "linear"
 
 
