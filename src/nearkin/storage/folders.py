@@ -151,6 +151,7 @@ def write_folder(path: str | os.PathLike[str], name: str, model: Any) -> None:
         else:
             sync_folder(temporary)
             temporary.rename(folder)
+            sync_folder(folder.parent)
 
 
 def read_manifest(folder: Path) -> tuple[str, dict[str, Any]]:
