@@ -36,6 +36,12 @@ def test_the_column_decides_the_century(name, first, last, spelling):
         assert encoding.parse(column.take(slice(row, row + 1))) == dates[row].to_datetime64()
 
 
+def test_one_absent_year_is_no_end_of_a_century():
+    years = [year for year in range(1930, 2030) if year != 1987]
+    column = as_column(np.array([f"25/03/{year % 100:02}" for year in years], object), "born")
+    assert (as_times(column).astype("M8[Y]").astype(int) + 1970).tolist() == years
+
+
 def test_four_digits_and_gaps_stay_as_they_are():
     column = as_column(np.array(["25/03/55", "25/03/2055", "", "29/02/48"], object), "born")
     days = DateEncoding.fit(column).parse(column).astype("M8[D]").astype(str).tolist()

@@ -62,6 +62,7 @@ POSIX_LAST_YEAR = 2068
 _LAST_BIRTH_YEAR = 2029
 _BIRTH_NAME = re.compile(r"(?i)birth|(?<![a-z])(?:dob|born)(?![a-z])")
 _MAX_YEARS_ACROSS = 20  # Two-digit years this near, such as 60 and 75, are of one century.
+_MIN_CENTURY_GAP = 4  # A year or two can be absent by chance, so that shows no end of a century.
 _FOUR_DIGITS = re.compile("[0-9]{4}")
 
 _YEAR_FIRST = re.compile(r"[0-9]{4}[-/.]([0-9]{1,2})")
@@ -306,14 +307,15 @@ def infer_last_year(column: Column, dates: NDArray[np.datetime64]) -> int:
     """Give the latest year that two digits stand for, from `dates` as POSIX reads the column.
 
     POSIX would put 68 almost a century after 69. A column with years on both sides of that break
-    gets the break in its widest gap instead, if it has a gap. A birth is not in the future.
+    gets the break in its widest gap instead, if that is wide. A birth is not in the future.
     """
     years = np.unique(_short_years(column, dates, _LAST_BIRTH_YEAR))
     years = years[years > 0]
-    if 1 < len(years) < 100 and years[0] + 100 - years[-1] <= _MAX_YEARS_ACROSS:
+    if len(years) > 1 and years[0] + 100 - years[-1] <= _MAX_YEARS_ACROSS:
         gaps = np.diff(years, append=years[0] + 100)
         widest = int(gaps.argmax())
-        return min(int(years[widest] + gaps[widest] // 2), POSIX_LAST_YEAR)
+        if gaps[widest] >= _MIN_CENTURY_GAP:
+            return min(int(years[widest] + gaps[widest] // 2), POSIX_LAST_YEAR)
     return _LAST_BIRTH_YEAR if _BIRTH_NAME.search(column.name) else POSIX_LAST_YEAR
 
 
