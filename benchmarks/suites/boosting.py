@@ -25,7 +25,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.svm import LinearSVC
 
 import nearkin as nk
-from benchmarks.support.data import Table, definitions, load
+from benchmarks.support.data import Table, definitions, load, shop_sales
 from benchmarks.support.harness import race, report, seconds, timed
 
 CLASSES = [
@@ -294,11 +294,8 @@ def large_tables() -> None:
 
 def _shops_error(n_rows: int) -> float:
     """Give the RMSE where each shop has an effect of its own, and 30 rows. The noise is 0.5."""
-    rng, n_shops, size = np.random.default_rng(0), n_rows // 30, n_rows + 10_000
-    shops, numbers = rng.integers(n_shops, size=size), rng.normal(size=(size, 3))
-    y = rng.normal(size=n_shops)[shops] + numbers[:, 0] + np.sin(2 * numbers[:, 1])
-    y += rng.normal(0, 0.5, size)
-    X = pd.DataFrame(numbers, columns=[*"abc"]).assign(shop=[f"s{shop}" for shop in shops])
+    X, y = shop_sales(n_rows + 10_000, n_rows // 30)
+    X["shop"] = [f"s{shop}" for shop in X["shop"]]
     model = nk.AutoRegressor().fit(X[:n_rows], y[:n_rows])
     return root_mean_squared_error(y[n_rows:], model.predict(X[n_rows:]))
 

@@ -18,7 +18,7 @@ from scipy import sparse
 
 import nearkin as nk
 from benchmarks.support import linkage_sets
-from benchmarks.support.data import gaussian_mixture, load
+from benchmarks.support.data import gaussian_mixture, load, shop_sales
 from benchmarks.support.harness import K, check_answers, timed
 
 _CAP_BYTES = 6 << 30
@@ -233,11 +233,8 @@ def _within_radius() -> Job:
 
 def _sales(n_rows: int) -> tuple[pd.DataFrame, np.ndarray]:
     """Make a table with 30 rows for each shop, and a target whose noise is 0.5 of its 1.7."""
-    rng, n_shops = np.random.default_rng(0), n_rows // 30
-    shops, numbers = rng.integers(n_shops, size=n_rows), rng.normal(size=(n_rows, 3))
-    y = rng.normal(size=n_shops)[shops] + numbers[:, 0] + np.sin(2 * numbers[:, 1])
-    table = pd.DataFrame(numbers, columns=[*"abc"]).assign(shop=pd.Categorical(shops))
-    return table, y + rng.normal(0, 0.5, n_rows)
+    X, y = shop_sales(n_rows, n_rows // 30)
+    return X.astype({"shop": "category"}), y
 
 
 def _many_rows_and_levels() -> Job:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import joblib
 import numpy as np
+import pandas as pd
 
 CACHE = Path.home() / ".cache" / "nearkin-benchmarks"
 
@@ -313,3 +314,13 @@ def gaussian_mixture(n_rows: int, out: Any = None, n_parts: int = 256, rank: int
             members.mean(axis=0) + rng.standard_normal((len(places), rank)) @ leading + noise
         )
     return rows
+
+
+def shop_sales(n_rows: int, n_shops: int) -> tuple[pd.DataFrame, np.ndarray]:
+    """Make a table in which each numbered shop has an effect, and a target with a noise of 0.5."""
+    rng = np.random.default_rng(0)
+    shops, numbers = rng.integers(n_shops, size=n_rows), rng.normal(size=(n_rows, 3))
+    y = rng.normal(size=n_shops)[shops] + numbers[:, 0] + np.sin(2 * numbers[:, 1])
+    return pd.DataFrame(numbers, columns=[*"abc"]).assign(shop=shops), y + rng.normal(
+        0, 0.5, n_rows
+    )
