@@ -21,6 +21,7 @@ from nearkin.tables.kinds import (
     infer_column_types,
     kind_by_name,
     require_exact_integers,
+    resolve_overrides,
 )
 from nearkin.tables.table import Column, Table, name_key, name_words
 from nearkin.tables.vectors import holds_vectors
@@ -244,13 +245,6 @@ def _inferred_kind(column: Column, has_names: bool) -> str:
     )
 
 
-def given_kinds(data: Table, request: JoinRequest) -> dict[str, str]:
-    """Check the user's kinds, and give them by exact name."""
-    columns = [data.column(name) for name in request.kinds]
-    types = infer_column_types(Table(columns), request.kinds) if columns else {}
-    return {name: one.kind for name, one in types.items()}
-
-
 def _places(
     data: Table, pairs: list[ColumnPair], given: dict[str, str], request: JoinRequest
 ) -> list[Place]:
@@ -386,7 +380,7 @@ def choose_columns(
     data: Table, pairing: Pairing, same: list[ColumnPair], request: JoinRequest
 ) -> Choice:
     """Take the columns in `on`, or else choose among those that both tables have."""
-    tables, given = request.table_names, given_kinds(data, request)
+    tables, given = request.table_names, resolve_overrides(data, request.kinds)
     left_out: dict[str, str] = {}
     pairs = list(dict.fromkeys(pairing.resolve(pair, "on") for pair in request.on))
     names = [pair.data for pair in pairs]

@@ -13,14 +13,7 @@ from nearkin._utils.arrays import Ids, Positions
 from nearkin._utils.messages import option
 from nearkin.joining.assignment import assign
 from nearkin.joining.clusters import find_clusters
-from nearkin.joining.columns import (
-    NUMERIC_KINDS,
-    Choice,
-    Pairing,
-    choose_columns,
-    given_kinds,
-    paired_column,
-)
+from nearkin.joining.columns import NUMERIC_KINDS, Choice, Pairing, choose_columns, paired_column
 from nearkin.joining.distances import (
     DenseDistance,
     Distance,
@@ -37,6 +30,7 @@ from nearkin.joining.records import DECIMALS, TIE_BREAK, Records
 from nearkin.joining.request import AUTO, ColumnPair, JoinRequest
 from nearkin.joining.search import UNMATCHED, Matches, MetricSearch, RowIndex, Search
 from nearkin.tables.dates import looks_like_date
+from nearkin.tables.kinds import resolve_overrides
 from nearkin.tables.table import Column, FeatureRows, Table
 from nearkin.tables.time_series import DTW, require_no_gaps, require_steps, step_kinds
 
@@ -191,7 +185,7 @@ class Matcher:
             if len({pair.data for pair in self._same}) < len(self._same):
                 raise ValueError(f"{option('same')} pairs one column of {tables.data} twice.")
             keys = Table([rows.column(pair.data) for pair in self._same])
-            self._tagger = Tagger(keys, given_kinds(rows, request))
+            self._tagger = Tagger(keys, resolve_overrides(rows, request.kinds))
         dates = list(self._same)
         if request.model is not None:
             self._distance = ModelDistance(request.model, rows)
