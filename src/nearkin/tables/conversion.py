@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from nearkin._utils import sparse
 from nearkin._utils.arrays import MAX_EXACT_INTEGER, TableLike
 from nearkin.tables.records import Record, as_records, is_series, record_columns
-from nearkin.tables.table import MIN_BULK_ROWS, Column, Table, column_name, to_text
+from nearkin.tables.table import MIN_BULK_ROWS, Column, Table, column_name, to_text, to_utc
 
 if TYPE_CHECKING:
     from nearkin.tables.arrow import ArrowText
@@ -215,13 +215,8 @@ def _record_values(cells: Sequence[Any], name: str) -> NDArray[Any]:
             return _normalize_values(np.array(cells), name)
     present = set(map(type, cells)) - {type(None)}
     if present and all(issubclass(one, datetime.date) for one in present):
-        return np.array(list(map(_in_utc, cells)), "datetime64[us]")
+        return np.array(list(map(to_utc, cells)), "datetime64[us]")
     return _normalize_values(np.fromiter(cells, object, len(cells)), name)
-
-
-def _in_utc(time: Any) -> Any:
-    is_zoned = getattr(time, "tzinfo", None) is not None
-    return time.astimezone(datetime.UTC).replace(tzinfo=None) if is_zoned else time
 
 
 def records_as_table(records: Sequence[Record], required: Collection[str] | None = None) -> Table:

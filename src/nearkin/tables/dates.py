@@ -31,7 +31,7 @@ from nearkin.tables.months import (
     number_as_month,
     parse_month,
 )
-from nearkin.tables.table import Column, cached_per_column, shortened
+from nearkin.tables.table import Column, cached_per_column, shortened, to_utc
 
 EPOCH = np.datetime64(0, "us")
 
@@ -249,13 +249,6 @@ def _parse_date(column: Column, text: str, day_first: bool | None) -> datetime.d
     return None
 
 
-def _to_utc(date: Any) -> Any:
-    if getattr(date, "tzinfo", None) is None:
-        return date
-    # NumPy, unlike datetime, can hold an instant just before the year 1 or after 9999.
-    return np.datetime64(date.replace(tzinfo=None), "us") - np.timedelta64(date.utcoffset())
-
-
 def _parse_cells(column: Column, day_first: bool | None) -> NDArray[np.datetime64]:
     texts, inverse = column.cells
     dates: list[Any] = [
@@ -265,7 +258,7 @@ def _parse_cells(column: Column, day_first: bool | None) -> NDArray[np.datetime6
         months = [date or number_as_month(text) for date, text in zip(dates, texts, strict=True)]
         require_parsed(column, months, "date")
     require_parsed(column, dates, "date")
-    return np.array(list(map(_to_utc, dates)), "datetime64[us]")[inverse]
+    return np.array(list(map(to_utc, dates)), "datetime64[us]")[inverse]
 
 
 def _unix_times(column: Column) -> NDArray[np.datetime64] | None:

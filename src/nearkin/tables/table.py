@@ -89,6 +89,14 @@ def to_text(value: Any) -> str:
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
+def to_utc(date: Any) -> Any:
+    """Convert a time that has a zone to UTC. Any other value passes through."""
+    if getattr(date, "tzinfo", None) is None:
+        return date
+    # NumPy, unlike datetime, can hold an instant just before the year 1 or after 9999.
+    return np.datetime64(date.replace(tzinfo=None), "us") - np.timedelta64(date.utcoffset())
+
+
 def shortened(text: str, length: int = 60) -> str:
     """Cut text that would swamp a message."""
     return text if len(text) <= length else text[: length - 3] + "..."
