@@ -141,17 +141,17 @@ class RowIndex:
         self, points: Points, tags: Ids | None, metric: str, metric_params: Any, n_jobs: int | None
     ) -> None:
         self.points, self.tags = points, tags
-        self.settings = metric, metric_params, n_jobs
+        self._metric, self._metric_params, self._n_jobs = metric, metric_params, n_jobs
         self.usable = usable_rows(points.rows.shape[0], points.is_empty, tags)
 
     @cached_property
     def _index(self) -> Index:
-        rows, (metric, metric_params, n_jobs) = self.points.rows, self.settings
+        rows = self.points.rows
         return Index(
             rows if len(self.usable) == rows.shape[0] else rows[self.usable],
-            metric,
-            metric_params,
-            n_jobs=n_jobs,
+            self._metric,
+            self._metric_params,
+            n_jobs=self._n_jobs,
             copy=False,  # A file's rows then stay on disk.
             tags=None if self.tags is None else self.tags[self.usable],
         )
@@ -159,7 +159,11 @@ class RowIndex:
     @cached_property
     def skipping_gaps(self) -> "RowIndex":
         """The same rows, for Euclidean queries that have gaps."""
-        return RowIndex(self.points, self.tags, "nan_euclidean", None, self.settings[2])
+        return RowIndex(self.points, self.tags, "nan_euclidean", None, self._n_jobs)
+
+    def with_rows(self, points: Points, tags: Ids | None) -> "RowIndex":
+        """Give an index of other rows, under the same metric."""
+        return RowIndex(points, tags, self._metric, self._metric_params, self._n_jobs)
 
     def nearest(
         self,
@@ -192,7 +196,7 @@ class RowIndex:
 
     def between(self, query_rows: Any, queries: Positions, rows: Positions) -> Floats:
         """Measure distinct pairs of one of `query_rows` and a usable row."""
-        if self.settings[0] == "euclidean" and isinstance(query_rows, np.ndarray):
+        if self._metric == "euclidean" and isinstance(query_rows, np.ndarray):
             # A filter for each query costs microseconds, which the default metric can do without.
             differences = np.subtract(query_rows[queries], self.points.rows[rows], dtype=float)
             return np.sqrt(np.einsum("ij,ij->i", differences, differences))
@@ -223,7 +227,8 @@ class MetricSearch(Search):
         if queries.farthest is not None:
             self.farthest = queries.farthest
 
-    def _completed(self, queries: Positions, distances: Floats) -> Floats:
+    def _expected(self, queries: Positions, distances: Floats) -> Floats:
+        """Turn the nan_euclidean distances of queries with gaps into expected Euclidean ones."""
         gaps = self._points.gaps
         assert gaps is not None
         return np.hypot(distances * gaps.scales[queries], gaps.offsets[queries])
@@ -238,7 +243,7 @@ class MetricSearch(Search):
             rest = self._index.skipping_gaps.nearest(
                 rows, self._tags, queries[has_gaps], k, self.is_self_join, allow
             )
-            rest = rest._replace(distances=self._completed(rest.queries, rest.distances))
+            rest = rest._replace(distances=self._expected(rest.queries, rest.distances))
             found = Matches.merged([found, rest])
         return found if self.farthest == np.inf else found.take(found.distances < self.farthest)
 
@@ -250,11 +255,11 @@ class MetricSearch(Search):
         if has_gaps.any():
             pairs = queries[has_gaps], rows[has_gaps]
             measured = self._index.skipping_gaps.between(self._points.rows, *pairs)
-            distances[has_gaps] = self._completed(queries[has_gaps], measured)
+            distances[has_gaps] = self._expected(queries[has_gaps], measured)
         return distances
 
     def swapped(self) -> "Search | None":
         if self._has_gaps.any():
             return None
-        index = RowIndex(self._points, self._tags, *self._index.settings)
+        index = self._index.with_rows(self._points, self._tags)
         return MetricSearch(index, self._index.points, self._index.tags, is_self_join=False)
