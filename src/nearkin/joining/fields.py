@@ -23,7 +23,7 @@ Cells = tuple[list[str], Positions]  # As `Column.cells` gives them.
 
 # Beside text, a number such as a price starts with this weight, as sources seldom agree on it.
 _NUMBER_WEIGHT = 0.3
-_MIN_TYPED_DIGITS = 4  # A typo in a shorter integer cannot be told from another value.
+_MIN_DIGITS_FOR_TYPOS = 4  # A typo in a shorter integer cannot be told from another value.
 _MIN_CODE_DIGITS = 6  # Beside text, integers that are all this long, and equally so, are codes.
 _SAMPLE_VALUES = 1 << 17
 _GRID_AXES = 3
@@ -109,7 +109,7 @@ def _code_cells(column: Column) -> Cells:
     return list(map(without_leading_zeros, category_keys(column))), column.cells[1]
 
 
-def _cells_of(numbers: Floats) -> Cells:
+def _integer_cells(numbers: Floats) -> Cells:
     distinct, inverse = np.unique(numbers, return_inverse=True)
     return ["" if np.isnan(one) else str(int(one)) for one in distinct.tolist()], inverse
 
@@ -141,10 +141,10 @@ def _number_field(columns: list[Column]) -> Field:
     if not len(present) or (present % 1).any():
         return field
     shortest, longest = np.floor(np.log10(np.quantile(np.abs(present), [0.2, 0.99]) + 1)) + 1
-    if shortest < _MIN_TYPED_DIGITS:
+    if shortest < _MIN_DIGITS_FOR_TYPOS:
         return field
     is_code = shortest == longest >= _MIN_CODE_DIGITS
-    field = field._replace(texts=[_cells_of(numbers[:, 0])], is_code=True)
+    field = field._replace(texts=[_integer_cells(numbers[:, 0])], is_code=True)
     return field._replace(quantity=None, weight=1.0) if is_code else field
 
 

@@ -15,7 +15,7 @@ from nearkin.joining.search import Matches, Search
 _GRID = np.arange(101) / 100  # The limits that are tried, on a scale from 0 to 1.
 
 # The constants from here on were chosen on the benchmark suite `linkage`.
-_LOWEST, _HIGHEST = 0.15, 0.6
+_LOWEST, _HIGHEST = 0.15, 0.6  # The limit is kept between these.
 _SMOOTHING = 3.5  # In steps of the grid.
 # A valley counts if its height is below a share of the lower peak's. That is the first share in a
 # self-join, or if the valley lies before the limit that the decoys give. A valley beyond that limit

@@ -1,10 +1,11 @@
 """The search under the evidence distance: candidates from an `Index`, and learned field weights.
 
-The candidates are the records whose bags are nearest by cosine distance. The weights come from hard
-expectation-maximisation: mutually nearest records that pass Lowe's ratio test are taken for
-matches, and a diagonal linear discriminant weighs each field by how well it tells those from their
-runners-up. Where a row has at most one match, it moves away from a query as far as another query is
-nearer to it. That corrects for hubs, much as cross-domain similarity local scaling does.
+1. Each record is a *bag* of terms: one TF-IDF vector of all its cells. A query's candidates are the
+   rows whose bags are nearest by cosine distance.
+2. `learn_weights` weighs the fields, by the candidates that are clearly matches.
+3. The candidates are measured by the evidence distance.
+4. A *hub* is a row that is near many queries. If rows seldom have more than one match, a hub's
+   distance is raised for every query but its nearest.
 """
 
 import numpy as np
@@ -33,15 +34,15 @@ _NOISE = 0.02  # A floor for distances in that test, and for the variance of a s
 _N_RUNNERS_UP = 3
 # Where few rows have a match, most clear pairs are false, and would teach their own chance
 # agreements. So a match must also be near, and a weight grows by a bounded factor.
-_MAX_MATCH, _MAX_FACTOR = 0.3, 2.0
-_MIN_OTHER_THING = 0.4  # A runner-up that is further than this is no copy of the query.
+_MAX_MATCH_DISTANCE, _MAX_FACTOR = 0.3, 2.0
+_MAX_COPY_DISTANCE = 0.4  # A runner-up that is further than this is no copy of the query.
 # Runners-up often share a town too, yet another town tells against a match. So a field keeps this
 # much of its weight, unless it starts lower because sources seldom agree on it. The rows of a
 # self-join have one source, so there it keeps more.
 _MIN_FACTOR, _MIN_SELF_JOIN_FACTOR = 0.3, 0.5
 _PRIOR_PAIRS = 20  # A field's first weight counts as much as this many clear pairs.
-# Queries are taken to compete for rows as the share of clear matches that have a row to
-# themselves rises between these two. It takes `_MIN_CLEAR` of them to tell.
+# The hub penalty rises from 0 to 1 between these two shares of distinct rows among the clear
+# matches. With fewer than `_MIN_CLEAR` such matches, there is no penalty.
 _EXCLUSIVE_SHARES, _MIN_CLEAR = [0.8, 0.9], 50
 
 
@@ -61,9 +62,9 @@ def _nearest_by_row(found: Matches, n_rows: int) -> Floats:
 def learn_weights(records: Records, found: Matches, first_query: int) -> Floats:
     """Weigh each field by how well it tells clear matches from their runners-up.
 
-    This is hard EM. The clear, mutually nearest pairs are taken for matches, a field's weight is
-    then its diagonal linear discriminant, and the pairs are ranked again. `first_query` is the
-    position of the first query among the records. The weights are (side of a pair, field).
+    This is hard expectation-maximisation. The clear, mutually nearest pairs are taken for matches,
+    a diagonal linear discriminant gives the weights, and the pairs are ranked again. `first_query`
+    is the position of the first query among the records. The weights are (side of a pair, field).
     """
     similarities, rarities = records.compare(first_query + found.queries, found.rows)
     weights = first = records.first_weights
@@ -83,9 +84,9 @@ def learn_weights(records: Records, found: Matches, first_query: int) -> Floats:
         ranked = found._replace(distances=distances).take(order)
         nearest = _nearest_by_row(ranked, records.bags.shape[0])
         is_match = _is_clear(ranked) & (ranked.distances == nearest[ranked.rows])
-        is_match &= ranked.distances < _MAX_MATCH
+        is_match &= ranked.distances < _MAX_MATCH_DISTANCE
         if is_self_join:  # There, a near runner-up is often one more copy.
-            is_match &= np.append(ranked.distances[1:], 1) > _MIN_OTHER_THING
+            is_match &= np.append(ranked.distances[1:], 1) > _MAX_COPY_DISTANCE
         is_runner_up = np.isin(ranked.queries, ranked.queries[is_match]) & ~is_match
         is_runner_up &= ranked.ranks() <= 1 + _N_RUNNERS_UP
         if not is_runner_up.any():
@@ -134,7 +135,7 @@ class RecordSearch(Search):
         self.n_few = min(max(n_shared, _MIN_CANDIDATES), most)
 
         self._weights = records.first_weights
-        self._nearest_by_row, self._rivalry = np.ones(n_rows), 0.0
+        self._nearest_by_row, self._hub_penalty = np.ones(n_rows), 0.0
         parts = [
             self._candidates(self._usable[block], self.n_few)
             for block in tracked("Searching", blocks(len(self._usable), _BLOCK_QUERIES))
@@ -144,8 +145,8 @@ class RecordSearch(Search):
             self._learn(candidates)
         found = self._measured(candidates)
         if records.has_text and not self.is_self_join:
-            self._note_rivals(found)
-        self._found = self._with_rivals(found)
+            self._fit_hub_penalty(found)
+        self._found = self._with_hub_penalty(found)
         self._starts = np.searchsorted(self._found.queries, np.arange(self.n_queries + 1))
 
     def _candidates(self, queries: Positions, count: int, allow: Mask | None = None) -> Matches:
@@ -180,24 +181,24 @@ class RecordSearch(Search):
         weights = learn_weights(self._records, sample, self._first_query)
         self._weights = (weights + weights[::-1]) / 2 if self.is_self_join else weights
 
-    def _note_rivals(self, found: Matches) -> None:
+    def _fit_hub_penalty(self, found: Matches) -> None:
         """Find each row's nearest query, and whether a row seldom has more than one match."""
         clear_rows = found.rows[_is_clear(found) & (found.distances < 0.5)]
         if len(clear_rows) >= _MIN_CLEAR:
             share = len(np.unique(clear_rows)) / len(clear_rows)
-            self._rivalry = float(np.interp(share, _EXCLUSIVE_SHARES, [0, 1]))
+            self._hub_penalty = float(np.interp(share, _EXCLUSIVE_SHARES, [0, 1]))
             self._nearest_by_row = _nearest_by_row(found, self.n_rows)
 
-    def _with_rivals(self, found: Matches) -> Matches:
-        """Move a row away from a query, as far as another query is nearer to it.
+    def _with_hub_penalty(self, found: Matches) -> Matches:
+        """Raise each pair's distance in proportion to how much nearer its row is to another query.
 
-        This corrects for hubs, much as CSLS does (Conneau et al., 2018).
+        Cross-domain similarity local scaling (Conneau et al., 2018) treats hubs in a similar way.
         """
-        if not self._rivalry:
+        if not self._hub_penalty:
             return found
         queries, rows, distances = found
         lead = np.maximum(distances - self._nearest_by_row[rows], 0)
-        moved = distances + (self._rivalry * lead * (1 - distances)).round(DECIMALS)
+        moved = distances + (self._hub_penalty * lead * (1 - distances)).round(DECIMALS)
         found = Matches.sorted(queries, rows, moved)
         return found.take(found.distances < self.farthest)
 
@@ -208,5 +209,5 @@ class RecordSearch(Search):
         candidates = self._candidates(
             queries[np.isin(queries, self._usable)], k + self.n_few, allow
         )
-        found = self._with_rivals(self._measured(candidates))
+        found = self._with_hub_penalty(self._measured(candidates))
         return found.take(found.ranks() <= k)

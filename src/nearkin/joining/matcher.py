@@ -282,6 +282,7 @@ class Matcher:
         request = self._request
         if request.is_auto:
             self.limit = find_limit(search, request.one_to_one)
+        # A pair at the limit must match, in spite of the tie-break and of rounding.
         limit = self.limit + 2 * TIE_BREAK * self._links_records
         limit += _HALF_MICROSECOND * request.is_duration
         if self._is_self_join and request.max_distance is not None:

@@ -8,7 +8,8 @@ value adds more.
    are equal.
 2. The dissimilarities are averaged, each weighted by its cell's rarity and its field's weight. A
    cell opposite a blank counts only as far as it is found in another field.
-3. If a text is compared, a share of the distance comes from the cosine distance of the bags.
+3. If a text is compared, a share of the distance is the cosine distance of the whole records,
+   each as one bag of terms.
 4. Blanks move the distance towards `_BLANK_DISTANCE`, unless the records agree on enough.
 """
 
@@ -70,21 +71,21 @@ class Records:
         self._fields = fields = sorted(fields, key=lambda field: field.texts is None)
         self._n_jobs = n_jobs
         self.n_fields = len(fields)
-        typed = [field for field in fields if field.texts is not None]
-        self.has_text = bool(typed)
-        self._is_code = np.array([field.is_code for field in typed], bool)
-        vectors = self._read_texts(typed, n_records)
-        own_values = [np.asarray(field.values) for field in fields[len(typed) :]]
+        text_fields = [field for field in fields if field.texts is not None]
+        self.has_text = bool(text_fields)
+        self._is_code = np.array([field.is_code for field in text_fields], bool)
+        vectors = self._read_texts(text_fields, n_records)
+        own_values = [np.asarray(field.values) for field in fields[len(text_fields) :]]
         self._values = np.column_stack([self._cells, *own_values]).astype(np.int32)
         self._rarities = np.column_stack(list(map(_rarities, self._values.T))).astype(np.float32)
         self._mean_rarities = self._rarities.mean(axis=0)
         self.is_empty = np.asarray(~self._values.any(axis=1))
 
         n_words = np.ones(self._values.shape, np.float32)
-        n_words[:, : len(typed)] = self._texts.n_words()[self._cells]
+        n_words[:, : len(text_fields)] = self._texts.n_words()[self._cells]
         self._evidence = self._rarities * (1 + np.clip(n_words - 1, 0, 2) / 2)
         is_long = n_words.sum(axis=0) > _LONG_TEXT_WORDS * (self._values > 0).sum(axis=0)
-        is_long[len(typed) :] = False
+        is_long[len(text_fields) :] = False
         weights = np.array([field.weight for field in fields]) * np.where(
             is_long, _LONG_TEXT_WEIGHT, 1
         )
@@ -96,27 +97,29 @@ class Records:
         self.bags.sort_indices()
         self.bags = normalize(self.bags, copy=False)
 
-    def _read_texts(self, typed: list[Field], n_records: int) -> SparseRows:
+    def _read_texts(self, text_fields: list[Field], n_records: int) -> SparseRows:
         """Number and split the texts of all the fields together, and give their vectors."""
-        columns = [cells for field in typed for cells in field.texts or []]
+        columns = [cells for field in text_fields for cells in field.texts or []]
         texts, cells = number_cells([([""], np.zeros(0, np.intp)), *columns])
         counts = np.bincount(cells, minlength=len(texts))
         self._texts, vectors = read_texts(texts, counts, n_records, self._n_jobs)
         cells[self._texts.n_words()[cells] == 0] = 0  # Punctuation alone is a blank.
-        self._cells = np.ascontiguousarray(cells.reshape(len(typed), n_records).T)
+        self._cells = np.ascontiguousarray(cells.reshape(len(text_fields), n_records).T)
         # Python's hashes differ between runs, but only their equality is used.
         spelled = [np.array(list(map(hash, own)), np.int64)[inverse] for own, inverse in columns]
-        hashes = np.concatenate([np.zeros(0, np.int64), *spelled]).reshape(len(typed), n_records)
+        hashes = np.concatenate([np.zeros(0, np.int64), *spelled]).reshape(
+            len(text_fields), n_records
+        )
         self._spellings = hashes.sum(axis=0)
         return vectors
 
     def _bag_parts(self, vectors: SparseRows) -> list[SparseRows]:
         """Give the blocks of columns of `bags`: the texts, each other field, and whole records."""
         weights = self._rarities * self.first_weights[0].astype(np.float32)
-        n_typed = self._cells.shape[1]
-        starts = n_typed * np.arange(len(weights) + 1)
+        n_text_fields = self._cells.shape[1]
+        starts = n_text_fields * np.arange(len(weights) + 1)
         cells = ones_matrix(self._cells.ravel(), starts, vectors.shape[0])
-        cells.data = weights[:, :n_typed].ravel()
+        cells.data = weights[:, :n_text_fields].ravel()
         parts = [cells @ vectors]
         for at, field in enumerate(self._fields):
             if field.quantity is not None:
@@ -178,17 +181,19 @@ class Records:
             distances += _BAG_SHARE * (np.minimum(whole, 1) - distances)
 
         # Blanks move a pair towards `_BLANK_DISTANCE`, unless it agrees on enough without them.
-        (thin,) = np.nonzero((rarities == 0).any(axis=(1, 2)))
-        records = np.column_stack([firsts[thin], seconds[thin]])
+        (incomplete,) = np.nonzero((rarities == 0).any(axis=(1, 2)))
+        records = np.column_stack([firsts[incomplete], seconds[incomplete]])
         own = self._rarities[records]
         complete = np.einsum("psf,sf->p", np.where(own > 0, own, self._mean_rarities), weights)
-        agreeing = self._evidence[records] * similarities[thin]
+        agreeing = self._evidence[records] * similarities[incomplete]
         evidence = agreeing.sum(axis=2).mean(axis=1)
         doubt = np.interp(evidence, [_LITTLE_EVIDENCE, _ENOUGH_EVIDENCE], [1, 0])
         has_other_blanks = ((own[:, 0] > 0) != (own[:, 1] > 0)).any(axis=1)
         doubt = np.maximum(doubt, _MIN_BLANK_SHARE * has_other_blanks)
-        blank_share = doubt * (1 - compared[thin] / np.maximum(complete, TIE_BREAK))
-        distances[thin] += blank_share * np.maximum(_BLANK_DISTANCE - distances[thin], 0)
+        blank_share = doubt * (1 - compared[incomplete] / np.maximum(complete, TIE_BREAK))
+        distances[incomplete] += blank_share * np.maximum(
+            _BLANK_DISTANCE - distances[incomplete], 0
+        )
 
         is_respelled = self._spellings[firsts] != self._spellings[seconds]
         return np.where(is_unrelated, np.inf, distances.round(DECIMALS) + TIE_BREAK * is_respelled)

@@ -105,8 +105,8 @@ def _split(texts: list[str]) -> tuple[Any, Positions]:
 def _terms(letters: Codes, starts: Positions) -> NDArray[np.int64]:
     """Give each word's terms in turn: a trigram around each letter, and then an anagram hash.
 
-    The hash is the same for any order of the letters, so it survives a swap of two. A word of four
-    letters loses all its trigrams to one.
+    The hash is the same for any order of the letters, so it survives a swap of two. Such a swap can
+    change every trigram of a short word.
     """
     before, after = np.roll(letters, 1).astype(np.int64), np.roll(letters, -1)
     before[starts[:-1]] = after[starts[1:] - 1] = _SPACE
