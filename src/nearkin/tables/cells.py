@@ -325,8 +325,7 @@ def number_style(column: Column) -> NumberStyle:
 
 def _counts_minutes(column: Column, fitted: list[str] | None) -> bool:
     """Tell whether times such as 59:59 are minutes and seconds, or raise if that is ambiguous."""
-    clues = {} if fitted is None else clock_clues(column.cells[0])
-    if not clues or fitted is None:
+    if fitted is None or not (clues := clock_clues(column.cells[0])):
         return False
     all_clues = {*fitted, *clues}
     is_minutes = counts_minutes(all_clues)
@@ -409,7 +408,7 @@ def _text_numbers(column: Column, style: NumberStyle) -> Floats:
 
 def _checked(column: Column, numbers: Floats) -> Floats:
     """Raise for a number that is too large, and turn -0.0 into 0.0 so that it hashes alike."""
-    if len(numbers) == 1 and 0 < abs(numbers.item()) <= MAX_VALUE:  # A record, at a third the cost.
+    if len(numbers) == 1 and 0 < abs(numbers.item()) <= MAX_VALUE:  # A shortcut for one row.
         return read_only(numbers)
     is_too_large = np.abs(numbers) > MAX_VALUE
     if np.count_nonzero(is_too_large):

@@ -60,9 +60,8 @@ def filled_arrow(array: Any, rows: Positions, values: NDArray[Any]) -> Any:
     array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
     kind = array.type
     if pa.types.is_dictionary(kind):
-        is_view = pa.types.is_string_view(
-            kind.value_type
-        )  # Most of Arrow's functions refuse views.
+        # Most of Arrow's functions refuse views.
+        is_view = pa.types.is_string_view(kind.value_type)
         levels = array.dictionary.cast(pa.large_string()) if is_view else array.dictionary
         filled = filled_arrow(levels.take(array.indices), rows, values)
         levels = pa.concat_arrays([levels.cast(filled.type), filled]).unique().drop_null()

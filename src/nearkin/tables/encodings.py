@@ -282,7 +282,7 @@ class DateEncoding(Encoding):
         return cls(fills, bool(np.isnan(days).any()), infer_day_first(column), last_year)
 
     def read(self, column: Column) -> Floats:
-        known = _days_by_reading(column)  # A query's time is read for its case, and to encode.
+        known = _days_by_reading(column)  # One prediction reads a query's dates more than once.
         reading = self.day_first, self.last_year
         if reading not in known:
             known[reading] = read_only(_days(self.parse(column)))

@@ -47,7 +47,7 @@ def _with_fragments(text: str) -> list[str]:
     opening words once more, which often tell what kind of text it is.
     """
     terms: list[str] = _words_and_pairs(text)
-    words = terms[: (len(terms) + 1) // 2]
+    words = terms[: (len(terms) + 1) // 2]  # The n words come before their n - 1 pairs.
     long = [word for word in words if len(word) >= _PREFIX_LENGTH and word.isalpha()]
     return [
         *terms,
@@ -134,7 +134,7 @@ class TfidfEncoding(Encoding):
         texts, inverse = column.cells
         counts = sparse.csr_array(self._vectorizer.transform(texts))
         counts.data = (1 + np.log(counts.data)) * self.idf[counts.indices]
-        if self.has_fragments:  # They alone do not make a text known.
+        if self.has_fragments:  # A text that has only fragments in the vocabulary gets zeros.
             n_whole = np.append(0, np.cumsum(self._is_whole[counts.indices]))[counts.indptr]
             counts.data *= np.repeat(np.diff(n_whole) > 0, np.diff(counts.indptr))
             counts.eliminate_zeros()

@@ -101,11 +101,13 @@ def _period_starts(column: pa.ChunkedArray, unit: str, end: str | None) -> pa.Ar
     return pa.array(starts, mask=stored.is_null().to_numpy())
 
 
-def _as_pandas_declares(table: pa.Table, first_row: int, n_rows: int, lost: set[str]) -> pa.Table:
+def _as_pandas_declares(
+    table: pa.Table, first_row: int, n_rows: int, unusable_indexes: set[str]
+) -> pa.Table:
     """Turn periods into dates, and add a named ``RangeIndex``, which only the metadata holds.
 
-    A part of a frame inherits the whole frame's range, so a range must have the file's `n_rows`.
-    The name of any other is added to `lost`.
+    A file that holds part of a frame may declare the whole frame's range. So a range is used only
+    if it has the file's `n_rows`, and otherwise its name is added to `unusable_indexes`.
     """
     metadata = table.schema.pandas_metadata or {}
     for column in metadata.get("columns", []):
@@ -121,7 +123,7 @@ def _as_pandas_declares(table: pa.Table, first_row: int, n_rows: int, lost: set[
                 values = pa.array(labels[first_row : first_row + table.num_rows], pa.int64())
                 table = table.add_column(0, str(index["name"]), values)
             else:
-                lost.add(str(index["name"]))
+                unusable_indexes.add(str(index["name"]))
     return table.replace_schema_metadata()
 
 
@@ -182,7 +184,7 @@ def _lost_levels(paths: Collection[Path], source: Source) -> dict[str, Levels]:
 
 
 def _file_tables(
-    path: Path, keys: dict[str, str | None], source: Source, lost: set[str]
+    path: Path, keys: dict[str, str | None], source: Source, unusable_indexes: set[str]
 ) -> Iterator[pa.Table]:
     """Yield an empty table that has the file's schema, and then the rows in batches."""
 
@@ -190,7 +192,7 @@ def _file_tables(
         for column in table.columns:
             if not pa.types.is_primitive(column.type) and not pa.types.is_decimal(column.type):
                 column.validate(full=True)  # Arrow does not check that the text it reads is UTF-8.
-        table = _as_pandas_declares(table, first_row, file.metadata.num_rows, lost)
+        table = _as_pandas_declares(table, first_row, file.metadata.num_rows, unusable_indexes)
         for name, value in keys.items():
             if name not in table.column_names:
                 column = pa.repeat(pa.scalar(value, pa.string()), table.num_rows)
@@ -214,9 +216,12 @@ def read_parquet(source: Source, dialect: Dialect, expected: Collection[str]) ->
     else:
         files = {source.path: dict(dialect.partition_keys)}
         file_format = FileFormat("Parquet")
-    lost: set[str] = set()
-    schemas = [next(_file_tables(path, keys, source, lost)).schema for path, keys in files.items()]
-    for name in sorted(lost):
+    unusable_indexes: set[str] = set()
+    schemas = [
+        next(_file_tables(path, keys, source, unusable_indexes)).schema
+        for path, keys in files.items()
+    ]
+    for name in sorted(unusable_indexes):
         _log.warning(
             "Left out the index %r, as the Parquet metadata gives it another number of rows; to "
             "keep it, write the frame with index=True.",
@@ -226,7 +231,7 @@ def read_parquet(source: Source, dialect: Dialect, expected: Collection[str]) ->
     categories = _lost_levels(files, source)
     n_rows = 0
     for path, keys in files.items():
-        for table in _file_tables(path, keys, source, lost):
+        for table in _file_tables(path, keys, source, unusable_indexes):
             if table.schema != schema:
                 tables = [schema.empty_table(), table]
                 table = pa.concat_tables(tables, promote_options="permissive").cast(schema)
