@@ -151,3 +151,8 @@ def test_the_next_month_of_the_last_year_is_later(time, tmp_path):
     result = nk.evaluate(model, X[76:82], y[76:82], cv="prefit")
     assert (model.time_column_, result.heading) == ("year", "Later rows (by year and month)")
     assert result.scores["mae"] < 2
+
+
+@pytest.mark.parametrize("dtype", [float, int])
+def test_a_column_of_numbers_without_rows_is_a_constant(dtype):
+    assert kind("month", np.empty(0, dtype)) == "constant"

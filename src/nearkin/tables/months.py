@@ -179,7 +179,7 @@ def holds_numbered_months(column: Column) -> bool:
     whole years, with few gaps.
     """
     numbers = as_numbers(column)
-    if _numbers_as_months(numbers[:_FIRST_ROWS]) is None and not np.isnan(numbers[0]):
+    if _numbers_as_months(numbers[:_FIRST_ROWS]) is None and not np.isnan(numbers[:1]).all():
         return False
     if (months := cells_as_months(column)) is None:
         return False
