@@ -1,5 +1,7 @@
 """An explanation's shares make the prediction, and its columns make the distances."""
 
+from dataclasses import replace
+
 import numpy as np
 import oracle
 import pandas as pd
@@ -9,6 +11,7 @@ from samples import documents
 from scipy import sparse
 
 import nearkin as nk
+from nearkin.explain.explanation import Explanations
 
 RNG = np.random.default_rng(0)
 DATA = {
@@ -208,6 +211,16 @@ def test_explanations_as_a_data_frame(edited_auto_regressor):
     frame = edited_auto_regressor.explain(queries).to_frame("polars")
     assert frame["share"].sum() == pytest.approx(5)
     assert {"region", "distance from income"} < set(frame.columns)
+
+
+def test_a_data_frame_of_queries_that_were_measured_by_different_columns():
+    (wide,) = nk.KNeighborsRegressor(1).fit([[0, 0], [30, 40]], [1, 2]).explain([[3, 4]])
+    narrow = replace(wide, columns=["x1"], contributions=wide.distances[:, None])
+    frame = Explanations([wide, narrow]).to_frame()
+    assert list(frame["distance from x0"]) == pytest.approx([1.8, 0])
+    assert list(frame["distance from x1"]) == pytest.approx([3.2, 5])
+    frame = Explanations([narrow, wide]).to_frame()
+    assert list(frame["distance from x0"]) == pytest.approx([0, 1.8])
 
 
 def test_text_shows_the_shared_words():

@@ -331,9 +331,10 @@ class Explanations(list[Explanation]):
         by_query = [explanation._frame_columns() for explanation in self]
         n_neighbors = [len(explanation.ids) for explanation in self]
         columns = {"query": np.repeat(np.arange(len(self)), n_neighbors)}
-        if by_query:
-            for name in by_query[0]:
-                columns[name] = np.concatenate([own[name] for own in by_query])
+        # The cases of an Auto model may measure by different columns. An unused one adds 0.
+        for name in dict.fromkeys(name for own in by_query for name in own):
+            parts = [own.get(name, np.zeros(len(own["id"]))) for own in by_query]
+            columns[name] = np.concatenate(parts)
         cells = {
             name: values.tolist() if values.dtype == object else values
             for name, values in columns.items()
