@@ -42,7 +42,7 @@ from nearkin.auto.uncertainty.conformal import (
     held_out_scales,
 )
 from nearkin.auto.uncertainty.intervals import UNBOUNDED, Bounds, find_bounds, fit_slopes
-from nearkin.auto.updates.edits import drop_rejected_rows, with_time_coordinate
+from nearkin.auto.updates.edits import drop_rejected_rows
 from nearkin.auto.updates.raw_rows import RawRows
 from nearkin.index import Index
 from nearkin.model_selection.splits.cv_splits import group_numbers, time_numbers
@@ -209,7 +209,7 @@ class Tuner:
             return [_without_levels(one, features, unused_column) for one in candidates]
         if time_column is None:
             return candidates
-        return [with_time_coordinate(one, features, time_column) for one in candidates]
+        return [_with_time_coordinate(one, features, time_column) for one in candidates]
 
     def _fit_schema(
         self,
@@ -350,6 +350,14 @@ def _in_content_order(
         sources=tuple(sorted(names, key=places.__getitem__) for names in features.sources),
     )
     return replace(schema, encodings={name: schema.encodings[name] for name in ordered}), features
+
+
+def _with_time_coordinate(candidate: Candidate, features: Features, time_column: str) -> Candidate:
+    """Give a network embedding an extra coordinate for time, as a network cannot extrapolate."""
+    if not isinstance(candidate.final, NetworkEmbedding):
+        return candidate
+    number = features.sources[0].index(time_column)
+    return candidate._replace(final=candidate.final._replace(time_number=number))
 
 
 def _with_constant_column(features: Features, column: str) -> Features:

@@ -8,14 +8,11 @@ from numpy.typing import ArrayLike, NDArray
 
 from nearkin._utils.arrays import Floats, Ids
 from nearkin.auto.metric.embedding import IdentityEmbedding
-from nearkin.auto.metric.learn import Candidate
-from nearkin.auto.metric.network import NetworkEmbedding
 from nearkin.auto.output import Output
 from nearkin.auto.updates.erasure import with_counted_rows, without_unused_keys
 from nearkin.auto.updates.late_offsets import with_late_keys, with_missing_offsets
 from nearkin.auto.wild_targets import with_new_targets
 from nearkin.model_selection.splits.row_keys import column_times
-from nearkin.tables.schema import Features
 from nearkin.tables.table import FeatureRows, Table
 
 # Added rows become donors once they are this share of the rows. That keeps the amortised cost of
@@ -33,7 +30,7 @@ def add_rows(
     features = output.schema.encode(rows)
     if (widened := with_missing_offsets(output, features)) is not output:
         output, features = widened, widened.schema.encode(rows)
-    output = with_time_range(output, rows, is_addition=True)
+    output = _with_time_range(output, rows, is_addition=True)
     targets = y if output.target_scaler is None else output.target_scaler.with_squares(y)
     members = [
         member.added(features, targets, sample_weight, **fit_params) for member in output.members
@@ -64,7 +61,7 @@ def remove_rows(output: Output, ids: ArrayLike, keeps_keys: bool = False) -> Out
         result = replace(result, raw_rows=result.raw_rows._replace(key_counts=None))
     elif len(checked):
         removed = output.raw_rows.rows(output.schema, checked)
-        result = with_time_range(without_unused_keys(result, removed), removed, is_addition=False)
+        result = _with_time_range(without_unused_keys(result, removed), removed, is_addition=False)
     if result.training_set.n_classes == output.training_set.n_classes:
         return result
     return result.without_lost_classes()
@@ -83,15 +80,7 @@ def drop_rejected_rows(output: Output, ids: Ids, is_condensed: bool) -> Output:
     return replace(result, dropped_fingerprints=features.fingerprints())
 
 
-def with_time_coordinate(candidate: Candidate, features: Features, time_column: str) -> Candidate:
-    """Give a network embedding an extra coordinate for time, as a network cannot extrapolate."""
-    if not isinstance(candidate.final, NetworkEmbedding):
-        return candidate
-    number = features.sources[0].index(time_column)
-    return candidate._replace(final=candidate.final._replace(time_number=number))
-
-
-def with_time_range(output: Output, edited: FeatureRows, is_addition: bool) -> Output:
+def _with_time_range(output: Output, edited: FeatureRows, is_addition: bool) -> Output:
     """Move the limits at which the time column is clipped, to cover the model's rows.
 
     A learned distance clips each number a little beyond the range that `fit` saw. Later rows always
