@@ -204,31 +204,23 @@ def make_cv_plan(
             calibration_rows = _calibration_rows(validation_rows, spare_rows, classes, len(splits))
             if parts is not None:  # The fold's network must not see them either.
                 parts[np.isin(rows, calibration_rows)] = len(folds)
-        if times is not None:
-            clusters = time_periods(times[train], _N_PERIODS, among=times[train])
-            inner_folds = clusters % N_INNER_FOLDS
-            if groups is not None:
-                clusters = groups[train]
-                inner_folds = group_folds(clusters, N_INNER_FOLDS)
-            searched_rows = order[may_learn[order]]
-        elif groups is not None:
+        if groups is not None:
             clusters = groups[train]
             inner_folds = group_folds(clusters, N_INNER_FOLDS)
-            held_out_groups = groups[np.append(held_out, calibration_rows)]
-            searched_rows = order[~np.isin(groups[order], held_out_groups)]
+        elif times is not None:
+            clusters = time_periods(times[train], _N_PERIODS, among=times[train])
+            inner_folds = clusters % N_INNER_FOLDS
         else:
             clusters = np.arange(len(train))
             inner_folds = stratified_folds(strata[: len(sample)][is_train], N_INNER_FOLDS)
-            searched_rows = None
+        searched_rows = None
+        if times is not None:
+            searched_rows = order[may_learn[order]]
+        elif groups is not None:
+            held_out_groups = groups[np.append(held_out, calibration_rows)]
+            searched_rows = order[~np.isin(groups[order], held_out_groups)]
         folds.append(
-            Fold(
-                is_train,
-                clusters,
-                inner_folds,
-                validation_rows,
-                searched_rows,
-                calibration_rows,
-            )
+            Fold(is_train, clusters, inner_folds, validation_rows, searched_rows, calibration_rows)
         )
     return CVPlan(sample, folds, rows, parts, all_clusters)
 

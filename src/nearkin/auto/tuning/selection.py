@@ -302,9 +302,8 @@ def calibration_votes(
                 rows = fold.calibration_rows[block]
                 left_out = None if all_ids is None else all_ids.part(rows)
                 search = shared_search(training_set, points[rows], list(weights), left_out)
-                own_classes = np.arange(len(rows)), data.targets[rows].astype(np.intp)
                 for params, weight in zip(search.all_params, weights.values(), strict=True):
-                    votes[rows] += weight * search.expected_targets(params)[own_classes]
+                    votes[rows] += weight * _own_values(data, rows, search.expected_targets(params))
     rows = np.concatenate([fold.calibration_rows for fold in plan.folds])
     return rows, votes[rows]
 
