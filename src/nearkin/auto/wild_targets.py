@@ -32,10 +32,11 @@ _MIN_SUSPECT_SCORE = 5.0  # An added target with a smaller standard score is not
 _MIN_WEIGHT_FACTOR = 1e-200  # Less counts as 0, so that no product of weights underflows.
 
 
-def _gaps(deviations: Floats, most: int, n_rows: int) -> list[int]:
-    """List each count, up to `most`, of descending positive deviations that a wide gap sets apart.
+def _counts_set_apart(deviations: Floats, most: int, n_rows: int) -> list[int]:
+    """List each count, up to `most`, of the largest deviations that lie far beyond the rest.
 
-    The tail beyond the gap is taken to follow a power law, with the estimator of Hill (1975).
+    `deviations` are positive and descending. The tail of the rest is taken to follow a power law,
+    with the estimator of Hill (1975).
     """
     logs = np.log(deviations)
     steps = -np.diff(logs[: min(most + 1, max(len(logs) - _MIN_TAIL_ROWS, 0))])
@@ -83,7 +84,7 @@ def wild_factors(
     n_largest = min(most + _MAX_TAIL_ROWS, int(np.count_nonzero(deviations)))
     largest = np.argpartition(-deviations, n_largest - 1)[:n_largest]
     order = largest[np.argsort(-deviations[largest])]
-    for count in reversed(_gaps(deviations[order], most, n_rows)):
+    for count in reversed(_counts_set_apart(deviations[order], most, n_rows)):
         rows = weighted[order[:count]]
         if np.ptp(y[rows]) == 0 or not _are_alike(features(), rows):
             factors = np.square(deviations[order[count]] / deviations[order[:count]])

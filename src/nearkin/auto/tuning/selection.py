@@ -117,7 +117,9 @@ def price_of_time(n_rows: int) -> float:
     return _PRICE * min(1, n_rows / _MIN_ROWS_FOR_FULL_PRICE) ** 2
 
 
-def costs(points: CheckedRows, params: PredictParams, is_compact: bool) -> tuple[float, float]:
+def _query_costs(
+    points: CheckedRows, params: PredictParams, is_compact: bool
+) -> tuple[float, float]:
     """Give the cost of a model's search, and of its prediction from the neighbours.
 
     Coordinates are compact if a few of them hold most of the variance, so that a tree finds rows
@@ -228,7 +230,7 @@ def _param_grid(
             if params.n_neighbors == linear[0].n_neighbors  # The smallest k is always tried.
             or (
                 params.n_neighbors * points.shape[1] <= _MAX_LINEAR_VALUES
-                and price * costs(points, params, is_network)[1] <= _MAX_LINEAR_PRICE
+                and price * _query_costs(points, params, is_network)[1] <= _MAX_LINEAR_PRICE
             )
         ]
     max_k = int(np.count_nonzero(data.sample_weight)) - 1
@@ -341,7 +343,8 @@ def _predict_fold(
         for params in grid
     }
     variances = _IDENTITY_SCALER.variances(next(results)) if data.is_regression else np.zeros(0)
-    return _FoldResult(predictions, variances, [costs(points, one, is_network) for one in grid])
+    costs = [_query_costs(points, one, is_network) for one in grid]
+    return _FoldResult(predictions, variances, costs)
 
 
 def _truth(data: TuningData, rows: Positions, is_brier: bool) -> Truth:

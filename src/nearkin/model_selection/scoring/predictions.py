@@ -157,12 +157,13 @@ def as_one_constant(pooled: Predictions) -> Predictions | None:
     A test fold with more of a class leaves less of it to train on, and so gets a lower constant
     probability for it. Pooled, those constants would rank the rows worse than chance.
     """
-    blocks = [one for one in pooled.probabilities if isinstance(one, ConstantProbabilities)]
-    if len(blocks) < 2:
+    by_split = [one for one in pooled.probabilities if isinstance(one, ConstantProbabilities)]
+    if len(by_split) < 2:
         return None
     n_rows = len(pooled.values)
     return pooled._replace(
-        values=np.full(n_rows, pooled.values[0]), probabilities=[blocks[0]._replace(n_rows=n_rows)]
+        values=np.full(n_rows, pooled.values[0]),
+        probabilities=[by_split[0]._replace(n_rows=n_rows)],
     )
 
 

@@ -11,7 +11,7 @@ from nearkin.tables.months import YearParts
 from nearkin.tables.schema import Schema
 from nearkin.tables.table import Column, FeatureRows
 
-_MAX_GAP = 100_000  # In steps. It keeps their sum from overflowing.
+_MAX_INTERVAL = 100_000  # Between two times, in steps. It keeps their sum from overflowing.
 
 
 def ordered_columns(schema: Schema) -> list[str]:
@@ -36,11 +36,11 @@ def time_steps(times: NDArray[Any]) -> Positions:
     """
     is_known = times == times
     distinct, inverse = np.unique(times[is_known], return_inverse=True)
-    gaps = np.diff(distinct).astype(float)
-    if len(gaps):
-        gaps /= np.quantile(gaps, 0.5, method="lower")
-        gaps /= gaps[gaps < 1.5].mean()  # Months differ in length.
-    numbers = np.append(0, np.cumsum(gaps.round().clip(1, _MAX_GAP))).astype(np.intp)
+    intervals = np.diff(distinct).astype(float)
+    if len(intervals):
+        intervals /= np.quantile(intervals, 0.5, method="lower")
+        intervals /= intervals[intervals < 1.5].mean()  # Months differ in length.
+    numbers = np.append(0, np.cumsum(intervals.round().clip(1, _MAX_INTERVAL))).astype(np.intp)
     steps = np.zeros(len(times), np.intp)
     steps[is_known] = numbers[inverse] + (not is_known.all())
     return steps
