@@ -188,7 +188,7 @@ class Output:
         )
 
     def reusing_donors(self, old: "Output") -> "Output":
-        """Take over any `donors` that an output with the same ones has prepared, and give self."""
+        """Copy the cached `donors` of `old`, whose donor rows must be the same, and give self."""
         if "donors" in vars(old):
             vars(self)["donors"] = old.donors
         return self

@@ -19,12 +19,13 @@ from nearkin.auto.uncertainty.intervals import bounds_allowing
 from nearkin.estimators.neighbors.base import with_sample_weight
 from nearkin.tables.schema import Features
 
-# A wild target is so many times as far from the median as any other. Between these two, the ratio
-# that is needed follows from how heavy the tail of the others is.
+# A wild target is many times as far from the median as any other. The ratio that is needed lies
+# between these two, and follows from how heavy the tail of the others is.
 _MIN_RATIO, _MAX_RATIO = 3.0, 100.0
 _SIGNIFICANCE = 0.001
 _MIN_TAIL_ROWS, _MAX_TAIL_ROWS = 10, 50
-# More rows than these shares are a part of the distribution. The first is for up to `_FEW_ROWS`.
+# The most rows that may be wild: 1% of them, or up to `_FEW_ROWS` if those are at most 5%. Any more
+# are a part of the distribution.
 _MAX_SHARE_IF_FEW, _MAX_SHARE = 0.05, 0.01
 _FEW_ROWS = 3
 _MAX_CHANCE = 0.05  # Rows that are alike with less chance than this are a real kind of row.

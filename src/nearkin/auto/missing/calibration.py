@@ -19,7 +19,8 @@ from nearkin.tables.schema import Features
 
 _MAX_SCORED_ROWS = 300  # Of each column.
 _LEVEL = 0.95  # On each side, a regressor's scores are compared with its calibration at this level.
-# The distance was learned from the scored rows too, so their misses are fewer than a query's.
+# The distance was learned from the scored rows too, so they are missed less often than a query is.
+# Their quantile is therefore taken for only this share of the misses that the coverage allows.
 _MISS_SHARE = 0.7
 
 

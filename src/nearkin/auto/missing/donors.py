@@ -28,7 +28,7 @@ N_DRAWS = 16
 
 _MAX_DONORS = 64  # For one query. The draws are a systematic sample of them.
 _MIN_DONORS = 4
-_DONORS_PER_ROOT = 2.5  # Between those limits, times the square root of the rows of the pool.
+_DONORS_PER_ROOT = 2.5  # Within those limits, a query has this many times √(pool size) donors.
 _KERNEL_MARGIN = 0.05  # It keeps a donor's weight finite and above 0.
 # The pool of donors is a sample, as every pattern of missing cells costs a pass over it.
 _MAX_POOL_ROWS, _MIN_POOL_ROWS = 20_000, 2000

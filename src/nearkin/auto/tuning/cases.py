@@ -28,7 +28,7 @@ CASE_NAMES = {
     LATER | NEW_GROUP: "later rows of new groups",
 }
 
-_MIN_LATE_GROUP_ROWS = 8  # With so many rows, a group that needs an offset would have got one.
+_MIN_LATE_GROUP_ROWS = 8  # With this many rows, a group that needs an offset would have got one.
 
 
 def cases_of(structure: Structure) -> list[Case]:

@@ -42,7 +42,7 @@ _MAX_ROWS_FOR_ALL_FOLDS = 16_000  # With more rows, only one fold is held out.
 # Over all the folds. Each costs a search for every embedding, which a larger table can afford.
 _MIN_VALIDATION_ROWS, _MAX_VALIDATION_ROWS = 2000, 6000
 _ROWS_PER_VALIDATION_ROW = 20
-_N_PERIODS = 12  # A plan by time cuts its training rows into so many periods of equal size.
+_N_PERIODS = 12  # A plan by time cuts its training rows into this many periods of equal size.
 _ORIGINS = (0.4, 0.6, 0.8)  # The share of the rows that come before each forecast origin.
 # The held-out rows that each class should have, for its own conformal quantile.
 _MAX_CLASS_ROWS = 500

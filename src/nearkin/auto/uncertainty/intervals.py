@@ -31,7 +31,7 @@ UNBOUNDED: Bounds = (-math.inf, math.inf)
 # target, so -1 and -100 stand for the upper bounds of shares and of percentages.
 _NATURAL_LIMITS = (0.0, -1.0, -100.0)
 _MIN_ROWS = 5  # If this many rows are expected, finding none has a chance of under 1% (Poisson).
-_PILE_RATIO = 3  # A least value that is so many times as common as the next one is a bound.
+_PILE_RATIO = 3  # A least value that is this many times as common as the next one is a bound.
 
 
 def find_bounds(y: Floats, predictions: Floats, residuals: Floats, scales: Floats) -> Bounds:

@@ -15,8 +15,8 @@ from nearkin.auto.wild_targets import with_new_targets
 from nearkin.model_selection.splits.row_keys import column_times
 from nearkin.tables.table import FeatureRows, Table
 
-# Added rows become donors once they are this share of the rows. That keeps the amortised cost of
-# preparing the donors constant, for a model that learns and predicts by turns.
+# Added rows become donors once there is one of them for this many rows. That keeps the amortised
+# cost of preparing the donors constant, for a model that learns and predicts by turns.
 _DONORS_PER_PENDING = 8
 
 

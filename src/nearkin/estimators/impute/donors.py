@@ -35,11 +35,11 @@ from nearkin.storage.objects import stored
 Mask = NDArray[np.bool_]
 
 _MIN_DONOR_SHARE = 0.1  # A column with fewer donors is quicker to search alone.
-# When a projected index pays; the suite `imputing_growth` bears on these. Building one takes as
-# long as so many scans of all the rows, and its fixed costs are those of so many more rows.
-_MIN_PATTERN_QUERIES = 80
-_INDEX_OVERHEAD_ROWS = 7500
-_GOWER_VISIT_COST = 0.03  # Its rows have no gaps, so few that it visits are measured.
+# These three decide when a projected index pays; see the benchmark suite `imputing_growth`.
+_MIN_PATTERN_QUERIES = 80  # Building one takes as long as this many scans of all the rows.
+_INDEX_OVERHEAD_ROWS = 7500  # Its fixed costs are those of indexing this many more rows.
+# A visited row costs less under Gower's distance. That index has no gaps, so it measures few rows.
+_GOWER_VISIT_COST = 0.03
 # Marks a donor in a column that a projected index does not compare, so that identical rows are
 # donors of the same columns. It is too small for a tree to split on.
 _DONOR_MARK = 2.0**-200

@@ -44,8 +44,8 @@ SEASONAL_NAIVE = "seasonal naive"
 _SEASONS = (4, 7, 12, 24, 48, 52, 168, 336, 364)
 _MIN_SEASON_PAIRS = 8
 _MAX_SEASON_PAIRS = 20_000  # It bounds the time of the search.
-# Of the change over one season to that over the lags beside it. About one random walk in twenty
-# passes too, which only adds a baseline.
+# The change over one season must be below this share of that over the lags beside it. About one
+# random walk in twenty passes too, which only adds a baseline.
 _MAX_SEASON_RATIO = 0.9
 # A multiple of a season is one too. So it must do clearly better, and recur more often.
 _MULTIPLE_RATIO = 0.8

@@ -109,7 +109,7 @@ def evaluate_prefit(
 
     parts = {heading: test[mask[test]] for heading, mask in cases.masks.items()}
     whole = [heading for heading, part in parts.items() if len(part) == len(test)]
-    # Where all the rows are later, the new groups' are the same rows as the later ones of those.
+    # Two cases may have the same rows, as when every row is later. Only the last is then scored.
     by_rows = {part.tobytes(): (heading, part) for heading, part in parts.items()}
     others = tuple(
         score(heading, part, "those among the new rows")

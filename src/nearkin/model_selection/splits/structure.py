@@ -44,11 +44,12 @@ _MIN_TIMES = 5
 _MIN_TIME_SHARE = 0.02  # Of the targets' variance, that must lie between periods.
 _N_PERIODS = 12
 _ROWS_IN_SHORT_PERIODS = (2, 8)  # A season averages out over a long period.
-# A number under such a name counts periods, if it goes beyond one cycle of the calendar or clock.
+# For each word, the largest value in one cycle of the calendar or clock. A column of that name
+# counts periods only if it goes beyond it: "month" from 1 to 36 does, and from 1 to 12 does not.
 _CYCLES = {"year": 0, "yr": 0, "period": 0, "wave": 0, "date": 31, "day": 31, "week": 53}
 _CYCLES |= {"month": 12, "quarter": 4, "time": 24}
 _COUNTER_WORDS = {"number", "num", "no", "nr", "index", "idx"}  # As in "week_no".
-# A number under such a name, or one of `_CYCLES`, may count each subject's visits.
+# A column with one of these words in its name, or one of `_CYCLES`, may number a subject's visits.
 _VISIT_WORDS = {"visit", "session", "occasion", "timepoint", "cycle", "round", "hour", "age", "t"}
 _MIN_VISITS = 3
 # A subject has each visit once. Where chance would repeat this many, their absence is evidence: a
@@ -194,6 +195,7 @@ def _candidates(rows: Table, schema: Schema) -> _Candidates:
 
 
 def _are_whole(numbers: Floats) -> bool:
+    """Tell whether all are whole. The first few are tried alone, as they usually settle it."""
     return all((part == np.floor(part)).all() for part in (numbers[:100], numbers))
 
 
