@@ -104,6 +104,16 @@ def test_candidates_are_the_rows_of_the_most_collisions(count):
         assert sorted(found[found != NO_ROW]) == sorted(best[collisions[best] > 0])
 
 
+@pytest.mark.parametrize("n_probes", [2, 3, 4])
+def test_an_empty_set_finds_another_under_several_probes(n_probes):
+    rows = np.random.default_rng(0).random((300, 40)) < 0.3
+    rows[7] = False
+    hasher = MultiProbeHasher(HashFamily("min_hash", 64 * 4, 0, 40), 64, len(rows))
+    probed = hasher.buckets(rows[7:8], n_probes)
+    candidates, _ = colliding_rows(build_tables(rows, hasher, None), probed, None, 5)
+    assert 7 in candidates[0]
+
+
 @pytest.mark.parametrize("aggregate", ["mean", "median", "mode"])
 def test_a_bucket_answers_for_its_rows_or_a_coarser_one_does(aggregate):
     rng = np.random.default_rng(0)

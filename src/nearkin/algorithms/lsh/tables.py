@@ -191,9 +191,12 @@ def _fill_buckets(
                 for position in range(n_perturbed):
                     perturbed += deltas[position] * (perturbations[probe] >> position & 1)
                 bucket = np.uint64(perturbed) >> np.uint64(shift)
-                buckets[row, table, probe] = (
-                    -1 if perturbations[probe] >> n_perturbed else np.int64(bucket)
-                )
+                has_too_few_hashes = (perturbations[probe] >> n_perturbed) != 0
+                # An empty set has no other hash values. To count its own bucket again in each
+                # probe would overflow the int8 counts of collisions.
+                is_repeat = probe > 0 and perturbed == key
+                is_skipped = has_too_few_hashes or is_repeat
+                buckets[row, table, probe] = -1 if is_skipped else np.int64(bucket)
 
 
 class MultiProbeHasher:
