@@ -56,14 +56,14 @@ class DriftDetector(NamedTuple):
             np.zeros(1, np.int64),
         )
 
-    def restart(self, reference: Floats, patience: float) -> None:
-        """Compare with new reference distances. `patience` scales the threshold of an alarm."""
+    def restart(self, reference: Floats, threshold_scale: float) -> None:
+        """Compare with new reference distances. A larger `threshold_scale` delays an alarm."""
         self.edges[:] = np.quantile(reference, _QUANTILES, method="lower")
         bins = np.searchsorted(self.edges, reference)
         self.counts[:] = np.bincount(bins, minlength=len(self.counts))
-        self.refit(patience)
+        self.refit(threshold_scale)
 
-    def refit(self, patience: float) -> None:
+    def refit(self, threshold_scale: float) -> None:
         """Make all the distances seen since `restart` the reference, and reset the tests."""
         shares = (self.counts + _PRIOR_COUNT) / (self.counts + _PRIOR_COUNT).sum()
         ranks = np.cumsum(shares) - shares / 2
@@ -71,7 +71,7 @@ class DriftDetector(NamedTuple):
         ends = np.eye(len(shares))[[0, -1]]
         alternatives += [(1 - one) * shares + one * end for one in _OUTLIER_SHARES for end in ends]
         ratios = np.column_stack([one / one.sum() / shares for one in alternatives])
-        self.increments[:] = (np.log(ratios) - _ALLOWANCE) / (_THRESHOLD * patience)
+        self.increments[:] = (np.log(ratios) - _ALLOWANCE) / (_THRESHOLD * threshold_scale)
         self.sums[:] = 0.0
 
     @property

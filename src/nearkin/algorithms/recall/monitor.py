@@ -41,15 +41,15 @@ _SPOT_CHECK_PERIOD = 16_384
 _VALUES_PER_PERIOD = 1 << 26  # A check reads every value, so a larger index makes fewer.
 _SPOT_CHECK_QUERIES = 16
 _LOOKBACK = 256  # An alarm comes late, so this many queries before it are answered again.
-# A small call makes so many exact searches for each of its queries. They take no longer than one,
-# since reading the rows is the cost.
+# For each of its own queries, a small call may check so many held ones by exact search. They take
+# no longer than one, since reading the rows is the cost.
 _CHECKS = 4
-# On few values it makes more, which take some milliseconds in all, and cost far less each.
+# An index of up to so many values allows more checks, which still take only some milliseconds.
 _FEW_VALUES, _CHECKS_ON_FEW_VALUES = 3 << 24, 32
-_MIN_UNLIMITED = 32  # A call of so many queries does all the checks that are due.
-_CAUTION = 2  # The factor is multiplied by this while a check of it is unfinished.
+_MIN_LARGE_CALL = 32  # A call of so many queries does all the checks that are due.
+_UNCHECKED_BOOST = 2  # Multiplies the effort factor while a check of it is unfinished.
 _APPROXIMATE_PER_EXACT = 16  # So many queries at the calibrated ef count as one exact query.
-_MAX_PATIENCE = 4.0  # Needless alarms raise the detector's threshold by up to this factor.
+_MAX_THRESHOLD_SCALE = 4.0  # False alarms raise the detector's threshold up to so many times.
 
 
 class _UnfinishedError(Exception):
@@ -123,7 +123,7 @@ class RecallMonitor:
         self._recall = recall
         self._lock = ProcessLock()
         self._last_settled = 0  # The factor, if one was ever settled.
-        self._patience = 1.0
+        self._threshold_scale = 1.0
         self._period = _SPOT_CHECK_PERIOD
         self._start_over()
 
@@ -151,7 +151,7 @@ class RecallMonitor:
         n_queries = queries.shape[0]
         self._period = _SPOT_CHECK_PERIOD * max(1, n_values // _VALUES_PER_PERIOD)
         n_checks = _CHECKS_ON_FEW_VALUES if n_values <= _FEW_VALUES else _CHECKS
-        allowance = n_checks * n_queries if n_queries < _MIN_UNLIMITED else math.inf
+        allowance = n_checks * n_queries if n_queries < _MIN_LARGE_CALL else math.inf
         found: Any = None
         effort_factor = start = 0
         while found is None or start < n_queries:
@@ -163,7 +163,7 @@ class RecallMonitor:
                     )
             wanted = self.effort_factor
             if self._unfinished and not self.is_settled:  # The check may yet ask for more.
-                wanted = min(_CAUTION * wanted, EXACT_EFFORT_FACTOR)
+                wanted = min(_UNCHECKED_BOOST * wanted, EXACT_EFFORT_FACTOR)
             if wanted > effort_factor:
                 effort_factor = wanted
                 if start <= _LOOKBACK:
@@ -224,11 +224,11 @@ class RecallMonitor:
                 n_taken = self._hold(queries[: max(_SPOT_CHECK_QUERIES - self._n_held, 1)])
                 if self._n_held >= _SPOT_CHECK_QUERIES:
                     self._unfinished.append((self._spot_check, _Sample([self._batch_held(search)])))
-            self._go_on(allowance)
+            self._resume_checks(allowance)
             return n_queries if self._unfinished else n_taken * self.is_settled
         if self._unfinished and self._unfinished[-1][0] == self._check_recent:
             # More queries would bring the next such check, and leave no time for the others.
-            self._go_on(allowance)
+            self._resume_checks(allowance)
             if math.isfinite(allowance):
                 return n_queries
         if n_queries > 1:  # So that the first of them are a fair sample.
@@ -241,7 +241,7 @@ class RecallMonitor:
             n_wanted = max(n_wanted, _RECENT_QUERIES) if math.isinf(allowance) else n_queries
             n_taken += self._hold(queries[n_taken : n_taken + n_wanted])
             self._plan_checks(search)
-            self._go_on(allowance)
+            self._resume_checks(allowance)
         return n_queries
 
     def _plan_checks(self, search: Callable[[], Search]) -> None:
@@ -260,13 +260,13 @@ class RecallMonitor:
         if is_recent_due and self.effort_factor < EXACT_EFFORT_FACTOR:
             self._unfinished.append((self._check_recent, _Sample([batch])))
 
-    def _go_on(self, allowance: float) -> None:
+    def _resume_checks(self, allowance: float) -> None:
         """Work on the unfinished checks, the newest first, as far as the allowance goes."""
         while self._unfinished:
-            judge, sample = check = self._unfinished.pop()
+            run_check, sample = check = self._unfinished.pop()
             sample.allowance = allowance
             try:
-                judge(sample)
+                run_check(sample)
             except _UnfinishedError:
                 self._unfinished.append(check)
                 return
@@ -299,13 +299,14 @@ class RecallMonitor:
 
     def _settle(self, effort_factor: int, sample: _Sample) -> None:
         reference = sample.distances(effort_factor)[:, -1]
-        # Sorted queries drift all the time, so each needless alarm makes the next one later.
-        was_needless = effort_factor == self._last_settled
-        self._patience = min(2 * self._patience, _MAX_PATIENCE) if was_needless else 1.0
+        # Sorted queries drift all the time, so each false alarm makes the next one later.
+        was_false_alarm = effort_factor == self._last_settled
+        doubled = min(2 * self._threshold_scale, _MAX_THRESHOLD_SCALE)
+        self._threshold_scale = doubled if was_false_alarm else 1.0
         self._start_over()
         self.is_settled = True
         self.effort_factor = self._last_settled = effort_factor
-        self.detector.restart(reference, self._patience)
+        self.detector.restart(reference, self._threshold_scale)
         self.detector.next_check_after(_FIRST_SPOT_CHECK)
 
     def _spot_check(self, sample: _Sample) -> None:
@@ -317,7 +318,7 @@ class RecallMonitor:
             self._start_over()
             return
         if is_first:  # The chance errors of a small reference would raise false alarms.
-            self.detector.refit(self._patience)
+            self.detector.refit(self._threshold_scale)
         self.detector.next_check_after(self._period)
 
     def _falls_short(self, recalls: Floats) -> bool:

@@ -288,6 +288,8 @@ class RecallTunedSearch(Algorithm):
         approximate = self.approximate.extended(rows)
         if approximate is None:
             return None
+        # The exact search gets a last part for the newest rows. That is a plain scan, which each
+        # insertion replaces, until it has enough rows for byte codes. Then it is kept.
         built, inserted = self._calibrator, approximate.inserted_rows
         n_built, params = built.rows.shape[0], built.exact._params
         parts = [(built.exact, slice(0, n_built))]
