@@ -33,7 +33,7 @@ _BASELINE_NAMES = {
 }
 
 # What each case's scores apply to, in the order in which the verdict takes them.
-_JOBS = {
+_USES = {
     UNSEEN_ROWS: "predict a mix of rows like all those that were scored",
     LATER_ROWS: "predict times after the last one in the data",
     NEW_GROUPS: "predict for any {group} that is not in the data",
@@ -162,7 +162,7 @@ def _case_sentences(evaluation: Evaluation, where: str) -> list[str]:
 def _when_it_applies(heading: str) -> str:
     case, columns = split_heading(heading)
     group = columns[-1] if columns else "group"
-    return f'To {_JOBS[case].format(group=group)}, go by the scores under "{case}".'
+    return f'To {_USES[case].format(group=group)}, go by the scores under "{case}".'
 
 
 def _lowered(heading: str) -> str:
@@ -188,7 +188,7 @@ def verdict_paragraphs(evaluation: Evaluation) -> list[list[str]]:
         is_named = evaluation.heading != UNSEEN_ROWS
         where = f"on {_lowered(split_heading(evaluation.heading)[0])}" if is_named else "here"
         return [_case_sentences(evaluation, where)]
-    cases = sorted(evaluation.by_case(), key=lambda pair: [*_JOBS].index(split_heading(pair[0])[0]))
+    cases = sorted(evaluation.by_case(), key=lambda pair: [*_USES].index(split_heading(pair[0])[0]))
     return [
         [_summary(cases)],
         *([_when_it_applies(heading), *_case_sentences(one, "there")] for heading, one in cases),

@@ -20,8 +20,9 @@ from nearkin.diagnostics.sample import Sample
 from nearkin.estimators.probabilities import rows_at_once
 from nearkin.tables.containers import take_rows
 
-# Positions among the rows that are asked about, a model, and the `X` that asks it about those.
-Questions = Iterator[tuple[Positions, Any, TableLike]]
+# Some rows in parts. Each part has its positions among those rows, the model that is to predict
+# it, and the `X` to pass to that model.
+ModelQueries = Iterator[tuple[Positions, Any, TableLike]]
 
 
 class HeldOut(NamedTuple):
@@ -62,7 +63,7 @@ def held_out_models(model: AutoModel, table: TableLike, y: NDArray[Any]) -> list
     ]
 
 
-class Judges:
+class LeftOutModels:
     """Assigns rows of a model's table to copies of the model that do not predict from them.
 
     `models` are the model's `held_out_models`. The object is immutable.
@@ -77,19 +78,19 @@ class Judges:
         n_classes = len(model.classes_) if isinstance(model, AutoClassifier) else 1
         self._block_size = rows_at_once(n_classes)
 
-    def _by_fold(self, rows: Positions, forgotten: Positions) -> Questions:
+    def _by_fold(self, rows: Positions, forgotten: Positions) -> ModelQueries:
         for held_out in self._models:
             at = np.flatnonzero(np.isin(rows, held_out.rows))
             model = held_out.model_without(forgotten) if len(at) else None
             for block in blocks(len(at), self._block_size):
                 yield at[block], model, take_rows(self._table, rows[at[block]])
 
-    def all_left_out(self, rows: Positions) -> Questions:
-        """Ask about rows, of models that hold none of them, though their distance may know them."""
+    def all_left_out(self, rows: Positions) -> ModelQueries:
+        """Pair rows with models that hold none of them, but whose distance may have used them."""
         return self._by_fold(rows, forgotten=rows)
 
-    def each_left_out(self, rows: Positions) -> Questions:
-        """Ask about each row, of a model that has seen neither it nor its target."""
+    def each_left_out(self, rows: Positions) -> ModelQueries:
+        """Pair each row with a model that has seen neither it nor its target."""
         if self._leave_one_out is None:
             yield from self._by_fold(rows, forgotten=rows[:0])
             return

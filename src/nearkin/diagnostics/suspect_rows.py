@@ -21,7 +21,7 @@ from nearkin._utils.arrays import (
 from nearkin._utils.progress import as_job, tracked
 from nearkin.algorithms.config import SearchParams
 from nearkin.auto import AutoClassifier, AutoModel, AutoRegressor, parse_cells
-from nearkin.diagnostics.held_out import HeldOut, Judges, Questions, held_out_models
+from nearkin.diagnostics.held_out import HeldOut, LeftOutModels, ModelQueries, held_out_models
 from nearkin.diagnostics.sample import Sample, encode_targets
 from nearkin.estimators.docstrings import documented
 from nearkin.index import FrozenIndex
@@ -44,7 +44,8 @@ _NINTH_DECILE_TO_STD = 0.608
 # The rows are binned by their prediction, and each bin needs enough rows for its ninth decile.
 _MAX_BINS = 20
 _MIN_BIN_ROWS = 100
-_MIN_MARGIN = 1e-9  # More than rounding.
+_MIN_LEAD = 1e-9  # More than rounding.
+_OWN, _LEAD = 1, 2  # Columns of `_votes`.
 
 
 class _Checked(NamedTuple):
@@ -52,11 +53,11 @@ class _Checked(NamedTuple):
 
     rows: Positions
     targets: NDArray[Any]  # Values or class numbers.
-    figures: Floats
+    figures: Floats  # The columns of `_votes` for classes, and of `_part_medians` for values.
 
 
 def _check(samples: list[tuple[Sample, int]], k: int) -> _Checked:
-    """Compare so many first rows of each sample with their neighbours in it.
+    """For each (sample, count), compare the first `count` rows with their k nearest others.
 
     A sample is searched in parts of a bounded size, so the time is linear in any dimension.
     """
@@ -128,10 +129,10 @@ class Suspects(NamedTuple):
     n_checked: int
 
 
-def _model_votes(questions: Questions, classes: NDArray[Any], targets: NDArray[Any]) -> Floats:
+def _model_votes(parts: ModelQueries, classes: NDArray[Any], targets: NDArray[Any]) -> Floats:
     """Give the `_votes` of whole models, on rows whose class numbers are `targets`."""
     votes = np.empty((len(targets), 3))
-    for at, model, queries in questions:
+    for at, model, queries in parts:
         probabilities = np.zeros((len(at), len(classes)))
         # A model lacks a class if it was given none of its rows.
         probabilities[:, np.searchsorted(classes, model.classes_)] = model.predict_proba(queries)
@@ -139,7 +140,9 @@ def _model_votes(questions: Questions, classes: NDArray[Any], targets: NDArray[A
     return votes
 
 
-def _suspect_classes(sample: Sample, checked: _Checked, k: int, judges: Judges | None) -> Suspects:
+def _suspect_classes(
+    sample: Sample, checked: _Checked, k: int, left_out: LeftOutModels | None
+) -> Suspects:
     """Find the improbable labels, by the *self-confidence* of Northcutt, Jiang and Chuang (2021).
 
     That is the held-out probability of a row's own class. With more than two classes, it ranks
@@ -148,24 +151,25 @@ def _suspect_classes(sample: Sample, checked: _Checked, k: int, judges: Judges |
     classes = sample.classes
     assert classes is not None
     rows, targets, votes = checked
-    usual = np.bincount(targets, votes[:, 1])[targets] / np.bincount(targets)[targets]
+    usual = np.bincount(targets, votes[:, _OWN])[targets] / np.bincount(targets)[targets]
     # A class of very few rows may be a misspelling, so its low probability is no excuse.
     usual[np.bincount(sample.targets)[targets] <= k] = 1
     limits = np.interp(usual, _USUAL_PROBABILITIES, _PROBABILITY_LIMITS)
-    at = np.flatnonzero(votes[:, 1] <= 0.5)  # Asking the model about every row would take long.
-    if judges is not None:
-        votes[at] = _model_votes(judges.each_left_out(rows[at]), classes, targets[at])
-    at = at[(votes[at, 1] < limits[at]) & (votes[at, 2] > _MIN_MARGIN)]
+    at = np.flatnonzero(votes[:, _OWN] <= 0.5)  # To ask the model about every row would be slow.
+    if left_out is not None:
+        votes[at] = _model_votes(left_out.each_left_out(rows[at]), classes, targets[at])
+    at = at[(votes[at, _OWN] < limits[at]) & (votes[at, _LEAD] > _MIN_LEAD)]
     winners, own, _ = votes[at].T
-    if judges is not None:
+    if left_out is not None:
         # Wrong labels that lie together support each other, and so do right ones in a small
         # cluster. The mean of the probabilities with and without the other suspects ranks best.
-        own = (own + _model_votes(judges.all_left_out(rows[at]), classes, targets[at])[:, 1]) / 2
+        without_suspects = _model_votes(left_out.all_left_out(rows[at]), classes, targets[at])
+        own = (own + without_suspects[:, _OWN]) / 2
     suggested = classes[winners.astype(np.intp)]
     return Suspects(rows[at], classes[targets[at]], suggested, 1 - own / usual[at], len(rows))
 
 
-def _suspect_values(checked: _Checked, judges: Judges | None) -> Suspects:
+def _suspect_values(checked: _Checked, left_out: LeftOutModels | None) -> Suspects:
     """Find the values that are far from their neighbours' median, as a Hampel filter does.
 
     A wrong value does not move the median, so its neighbours are not blamed for it. The deviation
@@ -177,21 +181,23 @@ def _suspect_values(checked: _Checked, judges: Judges | None) -> Suspects:
     scales = np.maximum(deviations, _scales_by_prediction(medians, errors))
     z_scores = errors / scales
     at = np.flatnonzero(z_scores > _MIN_Z_SCORE)
-    if judges is not None:
+    if left_out is not None:
         predictions = np.empty(len(at))
-        for own, model, queries in judges.each_left_out(rows[at]):
+        for own, model, queries in left_out.each_left_out(rows[at]):
             predictions[own] = model.predict(queries)
         # Half the threshold, as a similar wrong value nearby draws the model's mean towards itself.
         at = at[np.abs(predictions - targets[at]) > _MIN_Z_SCORE / 2 * scales[at]]
     return Suspects(rows[at], targets[at], medians[at], z_scores[at], len(rows))
 
 
-def _suspects(samples: list[tuple[Sample, int]], k: int, judges: Judges | None) -> Suspects:
+def _suspects(
+    samples: list[tuple[Sample, int]], k: int, left_out: LeftOutModels | None
+) -> Suspects:
     sample, checked = samples[0][0], _check(samples, k)
     if sample.classes is None:
-        found = _suspect_values(checked, judges)
+        found = _suspect_values(checked, left_out)
     else:
-        found = _suspect_classes(sample, checked, k, judges)
+        found = _suspect_classes(sample, checked, k, left_out)
     rows, targets, suggested, scores, n_checked = found
     order = np.argsort(-scores, kind="stable")
     return Suspects(rows[order], targets[order], suggested[order], scores[order], n_checked)
@@ -212,7 +218,7 @@ def suspects_by_model(
     ends = np.cumsum([0, *(len(one.rows) for one in models)]).clip(max=max_rows or len(y))
     counts = np.diff(ends).tolist()
     samples = [(one.sample(y), count) for one, count in zip(models, counts, strict=True)]
-    return _suspects(samples, k, Judges(model, models, table))
+    return _suspects(samples, k, LeftOutModels(model, models, table))
 
 
 @documented()
@@ -259,7 +265,7 @@ def suspect_labels(
     max_rows = None if max_rows is None else check_count(max_rows, "max_rows")
     if metric is not None:
         sample = Sample.of(X, y, metric, task, max_rows=None)
-        return _suspects([(sample, min(max_rows or sample.size, sample.size))], k, judges=None)
+        return _suspects([(sample, min(max_rows or sample.size, sample.size))], k, left_out=None)
     rows = as_rows(X)
     classes, targets = encode_targets(
         as_targets(y, rows.shape[0], "This diagnostic"), rows.shape[0], task
