@@ -42,6 +42,7 @@ from nearkin.simd.cpu import INSTRUCTION_SET
 from nearkin.storage.model_file import load_file
 from nearkin.tables.containers import take_rows
 from nearkin.tables.table import Column, Table
+from nearkin.workflow.saved_models import best_estimator_of
 
 _THREADS = 4  # Some kernels run only on several cores, which the machine that compiles may lack.
 _N_SINGLE_QUERIES = 48  # Enough for each of an Auto model's cases to come up.
@@ -202,7 +203,7 @@ def _use_file(path: Path, mmap: bool) -> None:
         model = load_file(path, mmap)
         if isinstance(model, BaseEstimator):
             check_is_fitted(model, msg="The file holds a %(name)s that is not fitted.")
-        model = getattr(model, "best_estimator_", model)
+        model = best_estimator_of(model)
         is_editable = isinstance(model, Index) or hasattr(model, "partial_fit")
         if isinstance(model, KNNImputer):
             _use_imputer(model)

@@ -24,6 +24,7 @@ from nearkin.metrics.space import Space
 from nearkin.model_selection.evaluation.prefit import Fingerprints, is_chance_overlap
 from nearkin.tables.schema import Features, Schema, canonical_csr
 from nearkin.tables.table import normalize_text
+from nearkin.workflow.saved_models import best_estimator_of
 
 NOT_LEARNED = -1
 
@@ -118,7 +119,7 @@ def _cached_rows(model: Any, fitted: object) -> LearnedRows:
 
 def learned_rows(model: Any) -> LearnedRows:
     """Give the rows of an Auto model, a `KNeighbors*` estimator, or a CV estimator's best one."""
-    model = getattr(model, "best_estimator_", model)
+    model = best_estimator_of(model)
     fitted = fitted_state(model) if isinstance(model, AutoModel) else training_set_of(model)
     return _cached_rows(model, fitted)  # An edit replaces `fitted`, and so misses the cache.
 

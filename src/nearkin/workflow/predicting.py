@@ -238,12 +238,12 @@ def predict_file(
     model: FittedPredictor, data: Path, dialect: Dialect, options: PredictOptions
 ) -> Iterator[pa.Table]:
     """Yield all the rows with their predictions, in order, as Arrow tables."""
-    if options.may_abstain and not _is_single_output_classifier(model):
+    classes = classes_of(model) if _is_single_output_classifier(model) else None
+    if options.may_abstain and classes is None:
         raise ValueError(
             f"Only a classifier of one target can abstain; leave out {option('abstain_below')} and "
             f"{option('abstain_far_out')}, and see the far_out column."
         )
-    classes = classes_of(model) if _is_single_output_classifier(model) else None
     threshold = _checked_threshold(options.positive, options.threshold, classes)
     finder = LearnedRowFinder(learned_rows(model)) if isinstance(model, KeepsRows) else None
     if options.leave_one_out and finder is None:

@@ -42,6 +42,11 @@ def load_predictor(path: Path) -> FittedPredictor:
     )
 
 
+def best_estimator_of(model: Any) -> Any:
+    """Give the estimator that a CV estimator has chosen, or any other model itself."""
+    return getattr(model, "best_estimator_", model)
+
+
 def feature_names_of(model: FittedPredictor) -> list[str]:
     """Give the names of the model's columns, or an empty list if they had none."""
     try:
@@ -110,7 +115,7 @@ def model_input(model: FittedPredictor, table: FeatureRows) -> TableLike:
     columns = table.columns
     if names and table.has_names:
         columns = [table.column(name) for name in names]
-    estimator = getattr(model, "best_estimator_", model)
+    estimator = best_estimator_of(model)
     if isinstance(estimator, NeighborsBase):
         space = training_set_of(estimator).index.space
         values = [space.read_column(column, position) for position, column in enumerate(columns)]

@@ -13,7 +13,7 @@ from nearkin.diagnostics.suspect_rows import Suspects
 from nearkin.explain.explanation import Explanation, leading_rows
 from nearkin.model_selection.evaluation.result import Evaluation
 from nearkin.model_selection.splits.cv_splits import time_columns
-from nearkin.tables.display import format_label, format_score, shared_length
+from nearkin.tables.display import format_label, shared_length
 from nearkin.tables.table import to_text
 from nearkin.workflow.file_rows import FileRows
 from nearkin.workflow.fitting import Fitted
@@ -148,20 +148,16 @@ def class_lines(evaluation: Evaluation, names: ClassNames, most: int) -> Lines:
     per_class = evaluation.per_class
     largest = set(sorted(per_class, key=lambda label: -per_class[label]["rows"])[:most])
     is_missed = evaluation.truth != evaluation.predictions
-    lines = [["class", "precision", "recall", "rows", "most often taken for"]]
-    for label, scores in per_class.items():
+    header, *all_lines = evaluation.class_table(len(per_class))
+    lines = [[*header, "most often taken for"]]
+    for label, (_, *scores) in zip(per_class, all_lines, strict=True):
         if label not in largest:
             continue
-        ratios = [scores["precision"], scores["recall"]]
         mistakes = evaluation.predictions[is_missed & (evaluation.truth == label)]
         others, counts = np.unique(mistakes, return_counts=True)
-        lines.append(
-            [
-                names.name(label),
-                *("-" if np.isnan(ratio) else format_score(ratio) for ratio in ratios),
-                f"{scores['rows']:,}",
-                f"{names.name(others[counts.argmax()])} ({counts.max():,})" if len(others) else "",
-            ]
-        )
+        taken_for = ""
+        if len(others):
+            taken_for = f"{names.name(others[counts.argmax()])} ({counts.max():,})"
+        lines.append([names.name(label), *scores, taken_for])
     # Of two classes, each can only be taken for the other.
     return lines if len(per_class) > 2 else [line[:-1] for line in lines]
