@@ -24,7 +24,7 @@ MAX_SHOWN_COLUMNS = 8  # Of the file's own, in each table.
 _MAX_CELL_LENGTH = 10_000
 _MAX_VECTOR_LENGTH = 30
 _MAX_SHARED_WORDS = 12
-_MIN_OPENING_LENGTH = 16  # A shorter prefix is not worth removing.
+_MIN_PREFIX_LENGTH = 16  # A shorter prefix is not worth removing.
 
 
 def _cut(text: str, longest: int) -> str:
@@ -34,9 +34,9 @@ def _cut(text: str, longest: int) -> str:
 
 
 class ClassNames(NamedTuple):
-    """Shortens class names, by leaving out a long prefix (`opening`) that all of them share."""
+    """Shortens class names, by leaving out a long prefix that all of them share."""
 
-    opening: str
+    prefix: str
 
     @classmethod
     def of(cls, labels: NDArray[Any]) -> "ClassNames":
@@ -45,12 +45,12 @@ class ClassNames(NamedTuple):
         first, last = min(texts), max(texts)
         shared = first[: min(shared_length(first, last), len(first) - 1)]
         words = re.match(r"(?s).*[\s/\\.:_|>-]", shared)
-        return cls(words[0] if words and len(words[0]) >= _MIN_OPENING_LENGTH else "")
+        return cls(words[0] if words and len(words[0]) >= _MIN_PREFIX_LENGTH else "")
 
     def name(self, label: Any) -> str:
         """Name a class."""
-        text = to_text(label).removeprefix(self.opening)
-        return _cut(f"...{text}" if self.opening else text, _MAX_CELL_LENGTH)
+        text = to_text(label).removeprefix(self.prefix)
+        return _cut(f"...{text}" if self.prefix else text, _MAX_CELL_LENGTH)
 
 
 class RowTables(NamedTuple):
