@@ -22,7 +22,7 @@ from nearkin.algorithms.collector import Collector
 from nearkin.metrics.base import MAX_FLOAT, Metric, Pairs, Queries, Rows
 from nearkin.metrics.custom import Compiled, FunctionSpace
 from nearkin.metrics.space import Space
-from nearkin.simd.compiler import kernel
+from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import absolute, minimum
 
 # The fewest queries that are worth a thread, and the most that a block takes.
@@ -66,6 +66,12 @@ class BallTree(Algorithm):
         )
 
 
+@inlined
+def _search_radius(metric: Metric, distance: float, n_columns: int, noise: float) -> float:
+    """Bound the norm of a pair within `distance`, with margins for relative and absolute error."""
+    return metric.norm_bound(distance, n_columns) * (1 + _MARGIN) + noise
+
+
 @kernel
 def walk(
     metric: Metric,
@@ -88,9 +94,7 @@ def walk(
         level = top + 1
         ball = 0
         to_center = 0.0
-        norm_bound = (
-            metric.norm_bound(collector.worst_distances[query], n_columns) * (1 + _MARGIN) + noise
-        )
+        norm_bound = _search_radius(metric, collector.worst_distances[query], n_columns, noise)
         while level <= top + 1:
             count = 0
             if level:
@@ -102,6 +106,7 @@ def walk(
                 first = ball * LEAF_ROWS
                 for slot in range(first, minimum(first + LEAF_ROWS, order.shape[0])):
                     pairs.queries[count], pairs.rows[count] = query, order[slot]
+                    # The pair is kept only if the row's distance to the centre allows a result.
                     offset = offsets[slot]
                     gap = absolute(to_center - offset) - _MARGIN * (to_center + offset)
                     count += not gap > norm_bound
@@ -117,10 +122,8 @@ def walk(
                 for pair in range(count):
                     if pairs.distances[pair] <= collector.worst_distances[query]:
                         collector.add(query, pairs.distances[pair], pairs.rows[pair])
-                norm_bound = (
-                    metric.norm_bound(collector.worst_distances[query], n_columns) * (1 + _MARGIN)
-                    + noise
-                )
+                worst = collector.worst_distances[query]
+                norm_bound = _search_radius(metric, worst, n_columns, noise)
                 ball //= FANOUT
 
             while level <= top:  # Take the nearest child that may hold a result, or go up.
