@@ -115,7 +115,7 @@ def _transpose(series: _Series, queue: Ids, lanes: WarpLanes) -> int:
 
 
 @kernel
-def _empty_queue(
+def _flush_queue(
     series: _Series,
     values: Floats,
     query: int,
@@ -207,7 +207,7 @@ def _scan_run(
     low, high = minimum(shortest[0], longest[0]), maximum(shortest[1], longest[1])
     if low != state[_LOW] or high != state[_HIGH]:
         if count:  # The queued rows need the old envelope, so measure them first.
-            _empty_queue(series, values, query, collector, workspace, lanes, count)
+            _flush_queue(series, values, query, collector, workspace, lanes, count)
             count = 0
         if len(run) > WARP_LANES and _worst_distance(collector, workspace, query) == np.inf:
             workspace.upper_bounds[query] = _put_likely_first(
@@ -225,10 +225,10 @@ def _scan_run(
             bits &= bits - 1
             count += 1
             if count == WARP_LANES:
-                _empty_queue(series, values, query, collector, workspace, lanes, count)
+                _flush_queue(series, values, query, collector, workspace, lanes, count)
                 count = 0
     if count and is_last:
-        _empty_queue(series, values, query, collector, workspace, lanes, count)
+        _flush_queue(series, values, query, collector, workspace, lanes, count)
     state[_N_QUEUED] = count
 
 

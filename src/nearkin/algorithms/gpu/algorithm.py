@@ -82,7 +82,7 @@ class GpuScan(Algorithm):
                 self._blocks.append(values if free_bytes >= 0 else values.cpu())
                 stats.append(block_stats)
             self._row_stats = Float16Codes(None, *map(torch.cat, zip(*stats, strict=True)))
-            self._marker()()  # Another thread may search on another stream.
+            self._make_waiter()()  # Another thread may search on another stream.
         self._is_streamed = free_bytes < 0
 
     @cached_property
@@ -92,7 +92,7 @@ class GpuScan(Algorithm):
     def _on_card(self) -> AbstractContextManager[Any]:
         return nullcontext() if self._device.type == "cpu" else torch.cuda.device(self._device)
 
-    def _marker(self) -> Callable[[], object]:
+    def _make_waiter(self) -> Callable[[], object]:
         """Give a function that waits for the work that the card has been given so far."""
         if self._device.type == "cpu":
             return lambda: None
@@ -139,7 +139,7 @@ class GpuScan(Algorithm):
                     lists.tighten(codes, row_stats, k)
                 positions[part].copy_(self._order[lists.rows], non_blocking=True)
                 counts[part].copy_(lists.counts, non_blocking=True)
-                waits.append(self._marker())
+                waits.append(self._make_waiter())
         return Candidates(positions.numpy(), counts.numpy(), lambda query: waits[query // size]())
 
     def _find_batch(self, queries: Any, request: SearchRequest) -> SearchResult:

@@ -25,14 +25,15 @@ from nearkin.simd.selection import NO_KEY, TAG_MASK, Keys, empty_keys
 BACK_EDGES = 16  # The slots of each node. They fill one cache line.
 INSERTION_EF = 24
 BATCH_NODES = 256
-_BATCH_CANDIDATES = 16
+_BATCH_CANDIDATES = 16  # A new node's candidate neighbours from its own batch.
 
 
 @kernel
 def _add_back_edges(edges: Edges, back_edges: Edges, n_built: int, first: int, stop: int) -> None:
-    """Link each new node's neighbours to it. A slot holds the XOR of its two ends, or 0 if free.
+    """Link each new node's neighbours to it. `edges` are those of the inserted nodes.
 
-    `edges` are those of the inserted nodes. Only one of the same batch may point to it already.
+    A slot holds the XOR of the edge's two ends. So a free slot, which is 0, reads as an edge from a
+    node to itself. Only a neighbour of the same batch may already point to the new node.
     """
     for node in range(first, stop):
         for other in edges[node - n_built]:

@@ -46,12 +46,12 @@ Int64s = NDArray[np.int64]
 NodeCodes = ApproxCodes | ResidualCodes
 
 _CHUNK_BYTES = 1 << 15  # About what the first-level cache holds.
-_MAX_SINGLE_QUERIES = 3  # So few are quicker in tiles of their own.
-_PROBES_PER_NEAREST = 16
+_MAX_SINGLE_QUERIES = 3  # Up to so many queries are quicker one at a time than in one tile.
+_PROBES_PER_NEAREST = 16  # One in so many of a query's probes, the nearest, are scanned first.
 _THRESHOLD = ERROR  # A tile needs no errors, so that column holds each query's score to beat.
 _MAX_SCORE = np.finfo(np.float32).max / 2
 # Adding the first to each byte and flipping its top bit takes `OFFSET` off it, with no borrow.
-_RAISE, _TOP_BITS = (128 - OFFSET) * 0x01010101, 0x80808080
+_TO_SIGNED, _TOP_BITS = (128 - OFFSET) * 0x01010101, 0x80808080
 
 
 class _Formula(NamedTuple):
@@ -120,7 +120,7 @@ def _fill_tile(
         )
         for word in range(0, stride, FLOAT32_LANES):
             words = load(query_codes.packed_codes, query * stride + word, FLOAT32_LANES)
-            store(tile_codes, slot * stride + word, (words + _RAISE) ^ _TOP_BITS)
+            store(tile_codes, slot * stride + word, (words + _TO_SIGNED) ^ _TOP_BITS)
         tile_stats[slot, STEP] = stats[query, STEP]
         square = score_of(probes[query, column]) if formula.is_residual else stats[query, SQUARE]
         tile_stats[slot, SQUARE] = square

@@ -56,6 +56,7 @@ _TRIAL_K = 10
 # benchmark.
 _MIN_BLOCK, _MAX_BLOCK = 12, 120
 _BLOCK_VALUES = 1 << 17
+_CYCLES_PER_READ, _CYCLES_PER_CANDIDATE = 3, 80  # To count a collision, and to re-rank a row.
 
 
 def _fit_hasher(
@@ -123,7 +124,7 @@ class HashTables(ApproximateAlgorithm):
             self._row_codes = self._quantizer.encode_all(rows)
 
     def state(self, kept: Positions | None = None) -> dict[str, Any] | None:
-        """Give nothing, as the seed makes the same tables again on the same rows."""
+        """Store no tables, as the seed makes the same ones again on the same rows."""
         return {} if kept is None else None
 
     def min_ef(self, k: int) -> int:
@@ -152,7 +153,8 @@ class HashTables(ApproximateAlgorithm):
         result = run_query_blocks(
             search_block, n_queries, request, _MIN_BLOCK, max_block, self._params.n_jobs
         )
-        return ApproximateResult(result, 3 * sum(read_counts) / n_queries + 80 * ef)
+        cycles = _CYCLES_PER_READ * sum(read_counts) / n_queries + _CYCLES_PER_CANDIDATE * ef
+        return ApproximateResult(result, cycles)
 
     def _rerank(
         self, queries: CheckedRows, candidates: NDArray[np.int64], collector: Collector
