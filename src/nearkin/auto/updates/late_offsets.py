@@ -165,11 +165,7 @@ def _with_fitted_offsets(output: Output, first_id: int) -> Output:
     schema = output.schema.with_late_encodings(encodings)
     raw_rows = output.raw_rows
     if raw_rows.key_counts is not None:  # Those of the late keys are counted again when needed.
-        fitted = {
-            (name, of_late_keys): counts
-            for (name, of_late_keys), counts in raw_rows.key_counts.items()
-            if not of_late_keys
-        }
+        fitted = {key: counts for key, counts in raw_rows.key_counts.items() if not key[1]}
         raw_rows = raw_rows._replace(key_counts=fitted)
     return output.with_members(members, schema=schema, raw_rows=raw_rows)
 
