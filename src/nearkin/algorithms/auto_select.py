@@ -35,8 +35,7 @@ from nearkin.algorithms.rows import are_bytes, is_on_disk, sample_rows
 from nearkin.algorithms.va_file.algorithm import VAFile
 from nearkin.metrics.base import Rows
 from nearkin.metrics.binary import SetSpace
-from nearkin.metrics.inner_product import InnerProductSpace
-from nearkin.metrics.space import NormSpace, Space
+from nearkin.metrics.space import Space
 
 # Up to this many rows, a query takes microseconds whatever the algorithm.
 MAX_BRUTE_ROWS = 2048
@@ -50,6 +49,7 @@ _READING_QUERIES = 6  # A call that makes no panels still reads the rows, at thi
 _TRIAL_QUERIES = 32
 _MIN_GRAPH_NODES = 250  # About the fewest nodes that a query of a good graph scores.
 _MAX_TREE_COLUMNS = 8192  # Beyond this, even a trial tree takes too much memory.
+_MAX_UNTRIED_COLUMNS = 128  # See `_for_box_bounds`.
 _FIRST_TRIAL_ROWS = 500
 _TRIAL_GROWTH = 4
 # Byte codes win a close call, since a single query reads only a quarter of the bytes in them.
@@ -63,8 +63,8 @@ _SCAN, _CODES, _PROJECTED_CODES, _TREE = range(4)  # The ranks of the plans.
 class _TrialTrees:
     """K-d trees on ever larger samples of the rows. Racing threads would count the same tests."""
 
-    def __init__(self, rows: Rows, params: BuildParams) -> None:
-        self._rows, self._params = rows, params
+    def __init__(self, rows: Rows, space: Space, params: BuildParams) -> None:
+        self._rows, self._space, self._params = rows, space, params
         self._tests_by_size: dict[int, float] = {}
 
     def _tests_per_query(self, n_sampled: int) -> float:
@@ -72,7 +72,7 @@ class _TrialTrees:
         if n_sampled not in self._tests_by_size:
             params = self._params
             sample = widened(sample_rows(self._rows, n_sampled + _TRIAL_QUERIES, params.rng()))
-            tree = KDTree(sample[_TRIAL_QUERIES:], params)
+            tree = KDTree.build(sample[_TRIAL_QUERIES:], self._space, params)
             self._tests_by_size[n_sampled] = tree.count_tests(sample[:_TRIAL_QUERIES], USUAL_K)
         return self._tests_by_size[n_sampled]
 
@@ -153,11 +153,12 @@ class _TrialCodes:
         """
         metric, (n_rows, n_columns) = self._params.metric, self._rows.shape
         is_large = n_queries * self._rows.size >= _MIN_CODE_TRIAL_WORK
-        has_samples = n_queries > _CODE_TRIAL_QUERIES and n_rows > 2 * _CODE_TRIAL_ROWS
+        has_samples = n_queries > _CODE_TRIAL_QUERIES and n_rows > 4 * _CODE_TRIAL_QUERIES
         if not (is_large and has_samples and metric.has_product_form()) or are_bytes(self._rows):
             return True
         distances, errors = self._distances_and_errors
-        rank = min(k * _CODE_TRIAL_ROWS // n_rows, _CODE_TRIAL_ROWS - 1)  # It stands for the k-th.
+        n_sampled = distances.shape[1]
+        rank = min(k * n_sampled // n_rows, n_sampled - 1)  # It stands for the k-th.
         margins = distances - distances[:, rank, None]
         n_needless = np.count_nonzero((margins > 0) & (margins <= errors))
         needless_cycles = n_needless * (n_columns + costs.measure_cycles(metric, n_columns))
@@ -187,7 +188,7 @@ def _for_norm(rows: Rows, space: Space, params: BuildParams) -> Algorithm:
     # A tree would copy the rows into memory, and codes avoid most reads from the first query on.
     if n_rows > MAX_BRUTE_ROWS and is_on_disk(rows):
         return (VAFile if metric.p in (1, 2) else FilteredScan)(rows, params)
-    trials, trial_codes = _TrialTrees(rows, params), _TrialCodes(rows, params)
+    trials, trial_codes = _TrialTrees(rows, space, params), _TrialCodes(rows, params)
 
     def choose(n_queries: float, k: int, current: Plan) -> Plan:
         plans = [current]
@@ -218,23 +219,27 @@ def _for_norm(rows: Rows, space: Space, params: BuildParams) -> Algorithm:
 
 
 def _for_box_bounds(rows: Rows, space: Space, params: BuildParams) -> Algorithm:
-    """Start by measuring every row, and go on to a k-d tree."""
+    """Start by measuring every row, and go on to a k-d tree.
+
+    On narrow rows, even a tree that rules nothing out is the faster, as its leaves are stored by
+    column. Wide rows need a trial.
+    """
     cycles = len(rows) * costs.measure_cycles(params.metric, rows.shape[1])
     build = partial(BruteForce.build, rows, space, params)
     scan = Plan(UnfilteredScan.name, _SCAN, build, 0.0, lambda _: cycles)
+    trials, is_narrow = _TrialTrees(rows, space, params), rows.shape[1] <= _MAX_UNTRIED_COLUMNS
 
     def choose(n_queries: float, k: int, current: Plan) -> Plan:
-        plans = current, _tree_plan(rows, space, params)
-        return min(plans, key=lambda plan: plan.cycles_per_query(n_queries, k))
+        tree = _tree_plan(rows, space, params)
+        affordable = current.cycles_per_query(n_queries, k) - tree.cycles_per_query(n_queries, k)
+        tree_pays = affordable > 0 and (is_narrow or trials.is_cheaper(affordable))
+        return tree if tree_pays else current
 
     return DeferredBuild(rows, params, scan, choose)
 
 
-def _tree_beats_measuring_all(rows: CheckedRows, space: Space) -> bool:
-    """Tell whether a k-d tree suits a metric that `brute` has no filter for.
-
-    Even a tree that rules nothing out is the faster, as its leaves are stored by column.
-    """
+def _may_get_tree(rows: CheckedRows, space: Space) -> bool:
+    """Tell whether a k-d tree may suit a metric that `brute` has no filter for."""
     if not space.has_box_bounds or sparse.issparse(rows) or is_on_disk(rows):
         return False
     if len(rows) <= _MAX_TINY_ROWS or rows.shape[1] > _MAX_TREE_COLUMNS:
@@ -255,14 +260,14 @@ class Auto(AlgorithmSpec):
 
     @classmethod
     def build(cls, rows: CheckedRows, space: Space, params: BuildParams, **_: int) -> Algorithm:
-        if isinstance(space, NormSpace | InnerProductSpace) and not sparse.issparse(rows):
+        if space.has_scan_filter and not sparse.issparse(rows):
             return _for_norm(rows, space, params)
-        if _tree_beats_measuring_all(rows, space):
+        if _may_get_tree(rows, space):
             return _for_box_bounds(rows, space, params)
         return BruteForce.build(rows, space, params)
 
 
-def graph_may_pay(rows: Rows, params: BuildParams, exact_penalty: int = 1) -> bool:
+def graph_may_pay(rows: Rows, space: Space, params: BuildParams, exact_penalty: int = 1) -> bool:
     """Tell whether a graph is worth building: an exact query costs twice a good graph's."""
     n_rows, n_columns = rows.shape
     metric = params.metric
@@ -272,4 +277,4 @@ def graph_may_pay(rows: Rows, params: BuildParams, exact_penalty: int = 1) -> bo
     if n_rows <= MAX_BRUTE_ROWS or exact_cycles < min_cycles:
         return False
     # The graph's costs leave out its misses in the cache, and the tree's do not.
-    return not _TrialTrees(rows, params).is_cheaper(2 * min_cycles)
+    return not _TrialTrees(rows, space, params).is_cheaper(2 * min_cycles)

@@ -18,7 +18,7 @@ from nearkin.algorithms.collector import LIST_LANES, MAX_SORTED_LIST, NO_ROW, Co
 from nearkin.algorithms.sorting import write_found
 from nearkin.algorithms.sparse_rows import CSRRows
 from nearkin.metrics.base import PAIRS_AT_ONCE, Metric, Pairs, Queries
-from nearkin.metrics.space import NormSpace, Space
+from nearkin.metrics.space import NormSpace, Space, SquaredSpace
 from nearkin.simd.compiler import kernel
 from nearkin.simd.cpu import CACHE_LINE
 from nearkin.simd.lanes import minimum
@@ -250,7 +250,7 @@ class AlgorithmSpec:
         An exact algorithm for dense rows also gets the metrics that reduce to a norm that it
         supports, such as correlation and Mahalanobis distance.
         """
-        return isinstance(space, NormSpace)
+        return isinstance(space, NormSpace | SquaredSpace)
 
     @classmethod
     def build(

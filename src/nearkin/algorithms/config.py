@@ -274,7 +274,7 @@ class IndexConfig:
         return Graph.supports(self.space) and (
             state is not None
             or (len(rows) > MAX_BRUTE_ROWS and limits_exact_search(rows, max_bytes))
-            or graph_may_pay(rows, self.build_params, self._exact_penalty)
+            or graph_may_pay(rows, self.space, self.build_params, self._exact_penalty)
         )
 
     def _build_approximate(

@@ -14,12 +14,13 @@ from nearkin.metrics.custom import FunctionSpace, PrecomputedSpace
 from nearkin.metrics.dtw import DTWSpace
 from nearkin.metrics.gower import GowerSpace
 from nearkin.metrics.inner_product import InnerProduct, InnerProductSpace
-from nearkin.metrics.norms import p_norm
+from nearkin.metrics.norms import SquaredEuclidean, p_norm
 from nearkin.metrics.space import (
     CorrelationSpace,
     MinkowskiSpace,
     NormSpace,
     Space,
+    SquaredSpace,
 )
 
 # A space with parameters builds its `Metric` in `fit`. The one listed here only gives it `p`.
@@ -30,7 +31,7 @@ _SPACES: dict[str, tuple[type[Space], Metric]] = {
     "cosine": (NormSpace, Cosine()),
     "inner_product": (InnerProductSpace, InnerProduct()),
     "correlation": (CorrelationSpace, Cosine()),
-    "sqeuclidean": (embedded.SquaredSpace, embedded.SquaredEuclidean()),
+    "sqeuclidean": (SquaredSpace, SquaredEuclidean()),
     "seuclidean": (embedded.StandardizedSpace, Metric()),
     "mahalanobis": (embedded.MahalanobisSpace, Metric()),
     "haversine": (embedded.HaversineSpace, embedded.Haversine()),

@@ -23,7 +23,6 @@ from nearkin.metrics.base import (
     Rows,
     ScalarMetric,
 )
-from nearkin.metrics.norms import Euclidean
 from nearkin.metrics.space import Space
 from nearkin.simd.across import lane
 from nearkin.simd.compiler import record
@@ -34,15 +33,6 @@ _LANES = 16
 _MAX_MAHALANOBIS_COLUMNS = 8192
 _BLOCK_VALUES = 1 << 22
 _MAX_RADIUS = 1e100  # From its inverse up to this, no arc overflows or underflows.
-
-
-@record
-class SquaredEuclidean(Metric):
-    """The sum of squared differences."""
-
-    __slots__ = ()
-
-    term = Euclidean.term
 
 
 @record
@@ -124,7 +114,7 @@ class Haversine(ScalarMetric):
 class EmbeddedSpace(Space):
     """A metric that `embed` maps to the p-norm with exponent ``metric.p``."""
 
-    is_true_metric = True
+    is_true_metric = True  # Of the points.
     is_embeddable = True  # False if the parameters allow no useful bound.
 
     def embed(self, rows: DenseRows) -> tuple[Rows, Floats]:
@@ -142,16 +132,6 @@ def _sample_median(rows: Rows) -> Floats:
         return np.zeros(rows.shape[1])
     sample = rows[:: max(1, len(rows) // 256)]
     return np.asarray(np.median(sample, axis=0), np.float64)
-
-
-class SquaredSpace(EmbeddedSpace):
-    """Squared Euclidean distance."""
-
-    def embed(self, rows: DenseRows) -> tuple[Rows, Floats]:
-        return rows, np.full(len(rows), math.sqrt(rows.shape[1] * FLOAT64.tiny))
-
-    def norm_at(self, distances: Floats) -> Floats:
-        return np.sqrt(distances)
 
 
 class WeightedSpace(EmbeddedSpace):

@@ -31,7 +31,7 @@ class InnerProduct(Metric):
 class InnerProductSpace(Space):
     """Rows under minus the inner product."""
 
-    supports_sparse = True
+    supports_sparse = has_scan_filter = True
     is_distance = False
     max_value = 1e150
 

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from nearkin.metrics.base import (
+    FLOAT64,
     MAX_FLOAT,
     MIN_SAFE_TOTAL,
     Metric,
@@ -72,6 +73,19 @@ class Euclidean(Metric):
         return (norm_bound * norm_bound + n_columns * precision.tiny) * self.error_factor(
             n_columns, precision
         )
+
+
+@record
+class SquaredEuclidean(Euclidean):
+    """The sum of squared differences, which is filtered as its root is."""
+
+    __slots__ = ()
+
+    def finalize(self, total: float, rows: Rows, row: int, queries: Queries, query: int) -> float:
+        return total
+
+    def norm_bound(self, distance: float, n_columns: int) -> float:
+        return math.sqrt(distance + n_columns * FLOAT64.tiny)  # Each square may have underflowed.
 
 
 @record

@@ -31,6 +31,8 @@ class Space:
     # Whether distances, mapped by `metric.norm_bound`, obey the triangle inequality.
     is_true_metric = False
     has_box_bounds = False  # Whether `metric.box_threshold` holds.
+    # Whether a scan can filter the rows as they are, in float32 or by their byte codes.
+    has_scan_filter = False
 
     def __init__(self, name: Any, parameters: Mapping[str, Any], metric: Metric) -> None:
         self.name = name
@@ -149,7 +151,7 @@ def level_coordinates(codes: NDArray[Any]) -> NDArray[np.float64]:
 class NormSpace(Space):
     """A p-norm of the rows' difference, or cosine. These need no transform to be filtered."""
 
-    has_box_bounds = True
+    has_box_bounds = has_scan_filter = True
 
     def __init__(self, name: Any, parameters: Mapping[str, Any], metric: Metric) -> None:
         super().__init__(name, parameters, metric)
@@ -161,6 +163,12 @@ class MinkowskiSpace(NormSpace):
     """A p-norm whose exponent is a parameter."""
 
     parameter_names = ("p",)
+
+
+class SquaredSpace(Space):
+    """Squared Euclidean distance. Only the exact algorithms for dense rows take it."""
+
+    has_box_bounds = has_scan_filter = True
 
 
 class CorrelationSpace(Space):

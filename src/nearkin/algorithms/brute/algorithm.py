@@ -15,8 +15,7 @@ from nearkin.algorithms.inverted.exact_products import ExactProducts, suits_exac
 from nearkin.metrics.binary import SetSpace
 from nearkin.metrics.custom import Compiled, FunctionSpace, PrecomputedSpace
 from nearkin.metrics.dtw import DTWSpace
-from nearkin.metrics.inner_product import InnerProductSpace
-from nearkin.metrics.space import NormSpace, Space
+from nearkin.metrics.space import Space
 
 
 class BruteForce(AlgorithmSpec):
@@ -41,7 +40,7 @@ class BruteForce(AlgorithmSpec):
         if sparse.issparse(rows):
             is_small = suits_exact_products(rows, params.metric)
             return (ExactProducts if is_small else InvertedIndex)(rows, params)
-        if isinstance(space, NormSpace | InnerProductSpace):
+        if space.has_scan_filter:
             return FilteredScan(rows, params)
         if isinstance(space, DTWSpace):
             return DTWScan(rows, params, space.window)

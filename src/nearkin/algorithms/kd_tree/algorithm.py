@@ -4,6 +4,7 @@ A search visits the nearest box first, and tests a whole node or leaf in each ve
 """
 
 from functools import partial
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -75,7 +76,7 @@ class KDTree(Algorithm):
         return space.has_box_bounds
 
     @classmethod
-    def build(cls, rows: CheckedRows, space: Space, params: BuildParams, **_: int) -> Algorithm:
+    def build(cls, rows: CheckedRows, space: Space, params: BuildParams, **_: int) -> Self:
         return cls(rows, params, space.split_coordinates(widened(rows)))
 
     def __init__(self, rows: Rows, params: BuildParams, coordinates: Rows | None = None) -> None:

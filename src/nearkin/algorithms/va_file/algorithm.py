@@ -50,8 +50,8 @@ from nearkin.algorithms.va_file.scan import (
 )
 from nearkin.algorithms.va_file.shortlist import Shortlist
 from nearkin.metrics.base import Metric, Queries, Rows
-from nearkin.metrics.inner_product import InnerProductSpace
-from nearkin.metrics.space import NormSpace, Space
+from nearkin.metrics.norms import SquaredEuclidean
+from nearkin.metrics.space import Space
 from nearkin.simd.byte_ops import DIFFERENCE_LANES
 from nearkin.simd.cpu import CACHE_LINE
 from nearkin.simd.loads import aligned_zeros, kernel_rows, round_up
@@ -145,10 +145,13 @@ def _scan_params(quantizer: ScalarQuantizer, metric: Metric, n_columns: int) -> 
     log_ratio = abs(gap) * math.log(n_columns)
     row_codes = quantizer.row_codes
     scale = quantizer.scaler.scale ** (2 if metric.is_inner_product() else 1)
+    # Squares that overflow or underflow are ties, which no upper bound on a norm may break.
+    may_tie = isinstance(metric, SquaredEuclidean) and not 2.0**-300 < scale < 2.0**300
+    has_upper_bounds = log_ratio < 80 and not may_tie
     return ScanParams(
         panel_step=coprime_step(-(-len(row_codes.row_stats) // row_codes.panels.shape[2])),
         code_scale=scale * n_columns ** max(gap, 0.0),
-        norm_ratio=math.exp(log_ratio) * (1 + 2.0**-20) if log_ratio < 80 else math.inf,
+        norm_ratio=math.exp(log_ratio) * (1 + 2.0**-20) if has_upper_bounds else math.inf,
         bound_cycles=costs.full_bound_cycles(n_columns if row_codes.is_projected() else 0),
         measure_cycles=costs.measure_cycles(metric, n_columns),
         initial_budget=0.0,
@@ -164,7 +167,7 @@ class VAFile(Algorithm):
 
     @classmethod
     def supports(cls, space: Space) -> bool:
-        return isinstance(space, NormSpace | InnerProductSpace)
+        return space.has_scan_filter
 
     def __init__(
         self,

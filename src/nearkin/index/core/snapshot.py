@@ -248,7 +248,10 @@ class Snapshot:
 
     def edited(self, changed: Ids, rows: Rows, ids: Ids, max_work: float = math.inf) -> "Snapshot":
         """Remove any rows of the `changed` ids, and do what `added` does."""
-        result = self._without(changed).added(rows, ids, max_work)
+        masked = self._without(changed)
+        result = masked.added(rows, ids, max_work)
+        if self.segments and result.segments and not masked.segments:  # As `built` would.
+            result.segments[0].algorithm.finish_building()
         return result.narrowed() if self.config.space.is_series else result
 
     def added(self, rows: Rows, ids: Ids, max_work: float = math.inf) -> "Snapshot":

@@ -60,9 +60,14 @@ def _copy_part(part: Ragged, positions: Positions, whole: Ragged) -> None:
             whole.ids[target + at] = part.ids[source + at]
 
 
+def _suits_tables(starts: Ids) -> bool:
+    n_queries = len(starts) - 1
+    return bool(n_queries >= _MIN_TABLE_QUERIES and starts[-1] <= _MAX_MEAN_COUNT * n_queries)
+
+
 def _by_count(positions: Positions, part: Ragged) -> tuple[Positions, Ragged]:
-    """Sort the queries by their number of results, where that speeds up `_tables`."""
-    if len(positions) < _MIN_TABLE_QUERIES or len(part.ids) > _MAX_MEAN_COUNT * len(positions):
+    """Sort the queries by their number of results, if `_tables` will take them."""
+    if not _suits_tables(part.starts):
         return positions, part
     counts = np.diff(part.starts)
     order = np.argsort(counts.astype(np.uint16), kind="stable")  # A radix sort.
@@ -85,7 +90,7 @@ def _tables(starts: Ids, values: NDArray[Any]) -> Iterator[Iterable[NDArray[Any]
 
 def _split(starts: Ids, values: NDArray[Any], positions: Positions, result: NDArray[Any]) -> None:
     """Put a view of each query's values at its position in `result`."""
-    if len(positions) >= _MIN_TABLE_QUERIES:
+    if _suits_tables(starts):
         views = chain.from_iterable(_tables(starts, values))
         result[positions] = np.fromiter(views, object, len(positions))
         return
@@ -351,9 +356,11 @@ def within(
         # Queries change places within a block only. Their arrays are then made, and later freed,
         # in nearly their own order, which is several times quicker than in a random one.
         positions = np.arange(block.start, block.stop)
+        own = queries if len(positions) == n_queries else queries[block]
         if is_solo:
-            positions = positions[snapshot.segments[0].algorithm.query_order(queries[block])]
-        arguments = pick_rows(queries, positions), radii[positions], left_out[positions]
+            order = snapshot.segments[0].algorithm.query_order(own)
+            own, positions = pick_rows(own, order), positions[order]
+        arguments = own, radii[positions], left_out[positions]
         solo = RadiusCall.prepare(snapshot, by_id) if is_solo else None
         parts = (solo and solo.run(arguments)) or _in_batches(snapshot, *arguments, by_id)
         return [(positions[some], part) for some, part in parts]
