@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from nearkin._utils.arrays import DenseRows
 from nearkin.simd.across import columns_of, lane
 from nearkin.simd.compiler import record
+from nearkin.simd.cpu import REGISTER_BYTES
 from nearkin.simd.lanes import Lanes, convert, filled, minimum
 from nearkin.simd.loads import cell, load, load_square
 
@@ -19,7 +20,7 @@ Queries = NDArray[np.float64]
 MIN_SAFE_TOTAL = 2.0**-900
 MAX_FLOAT = float(np.finfo(np.float64).max)
 
-PAIRS_AT_ONCE = 8
+PAIRS_AT_ONCE = REGISTER_BYTES // 8  # One register of float64; a larger square would spill.
 
 
 class Precision(NamedTuple):
