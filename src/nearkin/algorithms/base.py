@@ -77,6 +77,11 @@ class SearchRequest(NamedTuple):
     # If not, rows within a radius come in any order, and a query with too many of them gets none.
     is_sorted: bool = True
 
+    @property
+    def is_unbounded(self) -> bool:
+        """Whether the nearest rows are needed, however far they are."""
+        return self.radii is None and self.bounds is None
+
     def part(self, queries: Block) -> "SearchRequest":
         """Narrow the request to some of its queries."""
         if self.bounds is not None:
@@ -339,12 +344,15 @@ def find_in_parts(
 
     Each comes with its `id_map`, and with the most results that it can give.
     """
-    results = []
+    results, bounds = [], request.bounds
     for algorithm, id_map, n_rows in parts:
         own = request._replace(
             capacity=min(request.capacity, n_rows), id_map=id_map, is_sorted=True
         )
+        own = own._replace(bounds=bounds) if algorithm.is_exact else own
         results.append(algorithm.find(queries, own))
+        if bounds is None and request.radii is None and n_rows >= request.capacity:
+            bounds = results[-1].distances[:, -1].copy()  # Later parts need no row beyond these.
     return merge_results(results, request)
 
 

@@ -48,9 +48,8 @@ def _search_runs(
 
 def suits_runs(scanned_bytes: int, n_queries: int, request: SearchRequest) -> bool:
     """Tell whether `find_in_runs` takes a request, and is worth its set-up."""
-    is_nearest = request.radii is None and request.bounds is None
     pays = n_queries >= _MIN_QUERIES and scanned_bytes <= _MAX_SCANNED_BYTES
-    return pays and is_nearest and request.capacity <= MAX_SORTED_LIST
+    return pays and request.is_unbounded and request.capacity <= MAX_SORTED_LIST
 
 
 def find_in_runs(

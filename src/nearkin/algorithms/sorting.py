@@ -132,12 +132,7 @@ def sort_found(
     """
     count = np.uint64(rows.shape[0])
     one: Any = np.uint64(1)
-    n_sorted = one  # The rows of a duplicate set come sorted, and would all fall in one bucket.
-    while n_sorted < count and _precedes(
-        distances[n_sorted - one], rows[n_sorted - one], distances[n_sorted], rows[n_sorted], by_id
-    ):
-        n_sorted += one
-    if count > _MAX_UNBUCKETED and n_sorted < count:
+    if count > _MAX_UNBUCKETED:
         _sort_into_buckets(distances, rows, by_id, buckets, sorted_distances, sorted_rows)
         distances, rows = sorted_distances, sorted_rows
     for at in range(count):  # An insertion sort, in which no row leaves its bucket.

@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 
 from nearkin._utils.threads import blocks, run_each
 from nearkin.algorithms.base import BuildParams, empty_pairs
-from nearkin.metrics.base import MAX_FLOAT, PAIRS_AT_ONCE, Metric, Pairs, Queries
+from nearkin.metrics.base import MAX_FLOAT, Metric, Pairs, Queries
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import minimum
 from nearkin.simd.selection import select
 
-FANOUT = PAIRS_AT_ONCE
+FANOUT = 8
 LEAF_ROWS = 16
 
 _CENTER_CANDIDATES = 8

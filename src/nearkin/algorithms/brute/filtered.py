@@ -261,7 +261,7 @@ class FilteredScan(Algorithm):
     def find(self, queries: DenseRows, request: SearchRequest) -> SearchResult:
         if found := find_by_row_dots(self._rows, self._params, queries, request):
             return found
-        n_queries, k = len(queries), request.capacity if request.radii is None else 1
+        n_queries, k = len(queries), request.capacity if request.is_unbounded else 1
         filter_pays = self._filter_pays(n_queries, keeps_panels=False)
         is_batch = n_queries >= _MIN_TILE_QUERIES
         suits_tiles = is_batch and self._suits_tiles(n_queries, k, filter_pays)

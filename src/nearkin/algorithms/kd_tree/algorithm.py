@@ -32,6 +32,7 @@ from nearkin.algorithms.kd_tree.build import (
     scale_to_unit,
     unit_rows,
 )
+from nearkin.algorithms.query_runs import find_in_runs, suits_runs
 from nearkin.algorithms.rows import pick_rows
 from nearkin.algorithms.sorting import counting_sort
 from nearkin.metrics.base import Metric, Queries, Rows
@@ -60,6 +61,7 @@ _MIN_BLOCK, _MAX_BLOCK = 128, 4096
 _MIN_BLOCK_VALUES = 1 << 11
 _FIND_BLOCKS = 4  # `find` takes longer to start a thread than a prepared call does.
 _BLOCK_BYTES = 1 << 20
+_MAX_UNORDERED_ROWS = 8192  # On so few rows, sorting the queries by leaf costs more than it saves.
 _LEAF_LANES = min(LEAF_ROWS, NATIVE_BYTES)  # Up to eight registers of float64, so that none spills.
 _VISITED = np.iinfo(np.int32).max
 
@@ -87,6 +89,13 @@ class KDTree(Algorithm):
         self.min_block = max(1, min(_MIN_BLOCK, _MIN_BLOCK_VALUES // rows.shape[1] ** 2))
 
     def find(self, queries: DenseRows, request: SearchRequest) -> SearchResult:
+        has_few_rows = len(self._rows) <= _MAX_UNORDERED_ROWS
+        if has_few_rows and suits_runs(self._tree.leaves.nbytes, len(queries), request):
+            n_jobs = self._params.n_jobs
+            return find_in_runs(self.steps, self._find, self._rows, queries, request, n_jobs)
+        return self._find(queries, request)
+
+    def _find(self, queries: DenseRows, request: SearchRequest) -> SearchResult:
         def search_block(block: Block, collector: Collector) -> None:
             own = queries[block] if isinstance(block, slice) else pick_rows(queries, block)
             run_steps(self.steps(as_float64(own), collector), len(own))
