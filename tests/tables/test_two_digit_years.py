@@ -53,3 +53,11 @@ def test_a_join_matches_births_in_either_spelling():
     full = pd.DataFrame({"born": ["1955-03-25", "1968-07-14", "1972-01-30"]})
     assert nk.join(full, short)["distance"].tolist() == [0, 0, 0]
     assert nk.join(short, full)["distance"].tolist() == [0, 0, 0]
+
+
+def test_the_four_digits_of_a_zone_are_no_year():
+    cells = np.array(["15/03/65 10:00 +0100", "16/03/60 10:00-0500"], object)
+    assert as_times(as_column(cells, "dob")).astype("M8[Y]").astype(str).tolist() == [
+        "1965",
+        "1960",
+    ]

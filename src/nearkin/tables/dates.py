@@ -63,7 +63,7 @@ _LAST_BIRTH_YEAR = 2029
 _BIRTH_NAME = re.compile(r"(?i)birth|(?<![a-z])(?:dob|born)(?![a-z])")
 _MAX_YEARS_ACROSS = 20  # Two-digit years this near, such as 60 and 75, are of one century.
 _MIN_CENTURY_GAP = 4  # A year or two can be absent by chance, so that shows no end of a century.
-_FOUR_DIGITS = re.compile("[0-9]{4}")
+_FOUR_DIGITS = re.compile(r"(?<!:\d\d[+-])(?<!:\d\d [+-])[0-9]{4}")  # But no zone, as in +0100.
 
 _YEAR_FIRST = re.compile(r"[0-9]{4}[-/.]([0-9]{1,2})")
 _DAY_AND_MONTH_NAME = re.compile(
