@@ -269,3 +269,10 @@ def test_tables_with_next_to_nothing(cell):
     for right, arguments in [(None, {}), (table, {"one_to_one": True})]:
         found = nk.join(table, right, list(table), max_distance="auto", **arguments)
         assert found["row"].notna().tolist() == [cell == "a"] * 2
+
+
+def test_long_integers_beside_text_are_not_rounded():
+    data = people(60).assign(ref=10**17 + np.arange(60))
+    data.loc[1, data.columns[:-1]] = data.loc[0, data.columns[:-1]]
+    joined = nk.join(data.iloc[:2], data, on=["surname", "street", "ref"])
+    assert joined["row"].tolist() == [0, 1]

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import nearkin as nk
+from nearkin.tables.conversion import records_as_table
 
 Y = [0.0, 10.0] * 20
 
@@ -36,3 +37,8 @@ def test_long_integers_that_stay_apart_are_numbers():
     nanoseconds = 1_700_000_000_000_000_001 + 10**9 * np.arange(40)
     model = nk.AutoRegressor().fit(pd.DataFrame({"at": nanoseconds, "site": "a"}), np.arange(40.0))
     assert model.kinds_ == {"at": "number", "site": "constant"}
+
+
+def test_a_nan_among_records_does_not_round_their_integers():
+    records = [{"a": 2**60 + 1}, {"a": 2**60 + 2}, {"a": float("nan")}]
+    assert records_as_table(records).column("a").values[:2].tolist() == [2**60 + 1, 2**60 + 2]

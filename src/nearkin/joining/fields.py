@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.stats import rankdata
 
-from nearkin._utils.arrays import Floats, Positions, SparseRows
+from nearkin._utils.arrays import MAX_EXACT_INTEGER, Floats, Positions, SparseRows
 from nearkin._utils.hashes import content_hashes
 from nearkin.joining.columns import CODE, Choice, is_stray_text
 from nearkin.joining.keys import read_values, without_leading_zeros
@@ -140,6 +140,8 @@ def _number_field(columns: list[Column]) -> Field:
     field = Field(_numbered(numbers), quantity=Quantity(numbers), weight=_NUMBER_WEIGHT)
     if not len(present) or (present % 1).any():
         return field
+    if np.abs(present).max() >= MAX_EXACT_INTEGER:  # Floats cannot tell such integers apart.
+        return _column_field(columns, CODE, is_beside_text=True)
     shortest, longest = np.floor(np.log10(np.quantile(np.abs(present), [0.2, 0.99]) + 1)) + 1
     if shortest < _MIN_DIGITS_FOR_TYPOS:
         return field

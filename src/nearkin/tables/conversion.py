@@ -45,7 +45,10 @@ def _normalize_values(values: NDArray[Any], name: str) -> NDArray[Any]:
     if types and bool not in types and all(issubclass(kind, Real | Decimal) for kind in types):
         numbers = values.astype(np.float64)
         # Integers beyond 2**53, such as long identifiers, would lose digits as floats.
-        would_round = float not in types and (np.abs(numbers) >= MAX_EXACT_INTEGER).any()
+        is_large = np.abs(numbers) >= MAX_EXACT_INTEGER
+        would_round = is_large.any() and not any(
+            isinstance(cell, float) and cell == cell for cell in values
+        )
         return values if would_round else numbers
     return values
 
