@@ -286,3 +286,10 @@ def test_text_cells_of_any_format_follow_the_files_mark_or_the_remembered_one(tm
 def test_named_rows_of_split_json_keep_their_names(tmp_path):
     FRAME.set_axis(["p", "q", "r"]).to_json(tmp_path / "a.json", orient="split")
     assert records(tmp_path / "a.json")[0] == {"index": "p", "x": 1.5, "kind": "a"}
+
+
+@pytest.mark.parametrize("orient", ["columns", "index"])
+def test_long_keys_of_json_rows_are_kept_and_row_numbers_are_not(tmp_path, orient):
+    for keys, expected in ([7, 2, 9], None), ([10**12, 10**12 + 1, 10**12 + 2], "1000000000000"):
+        FRAME.set_axis(keys).to_json(tmp_path / "a.json", orient=orient)
+        assert records(tmp_path / "a.json")[0].get("index") == expected

@@ -21,6 +21,7 @@ from nearkin.tables.table import ParseHints, name_key, shortened, to_text
 Rows = Iterable[tuple[int, Any]]  # Each row's number, and its object or array.
 
 _MAX_DEPTH = 100  # Well within Python's recursion limit.
+_MAX_ROW_DIGITS = 7  # A longer number as a row's key is a Unix time or an id.
 _HINTS = ParseHints(has_unix_times=True)  # By default, pandas writes a date as Unix time.
 # For each type of column that may be a declared category, the kinds that its levels may have.
 _LEVEL_KINDS = {"string": {"str"}, "int64": {"int"}, "double": {"int", "float"}}
@@ -129,8 +130,9 @@ def _is_by_column(document: dict[str, Any], expected: Collection[str], source: s
 
 
 def _keyed_rows(rows: dict[str, dict[str, Any]]) -> list[Any]:
-    """List the rows of a dict. Keys that are not numbers may be names, and become a column."""
-    if all(map(str.isdigit, rows)) or any("index" in row for row in rows.values()):
+    """List the rows of a dict. Its keys become a column, unless they look like row numbers."""
+    are_row_numbers = all(key.isdigit() and len(key) <= _MAX_ROW_DIGITS for key in rows)
+    if are_row_numbers or any("index" in row for row in rows.values()):
         return list(rows.values())
     return [{"index": key, **row} for key, row in rows.items()]
 
