@@ -230,3 +230,10 @@ def test_a_notebook_shows_a_table_for_each_case_and_labels_stay_text():
         for part, (heading, one) in zip(page, result.by_case(), strict=True):
             assert [[cell.text or "" for cell in row] for row in part.iter("tr")] == one.table()
             assert part.find("p").text.startswith(heading if result.others else "Scored on 70")
+
+
+def test_time_is_refused_beside_a_prefit_model():
+    X = np.arange(40.0)[:, None]
+    model = nk.KNeighborsRegressor().fit(X[:20], X[:20, 0])
+    with pytest.raises(ValueError, match="do not pass cv"):
+        nk.evaluate(model, X[20:], X[20:, 0], cv="prefit", time=X[20:, 0])

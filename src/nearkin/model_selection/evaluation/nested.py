@@ -205,6 +205,8 @@ def _evaluate(
     min_rows = 1 if cv == "prefit" else 2
     if len(y) < min_rows:
         raise ValueError(f"There are too few rows to score a model on: {len(y)}.")
+    if time is not None and cv is not None:
+        raise ValueError("With time, the newest rows are held out; do not pass cv too.")
     if cv == "prefit":
         with probability_store() as store:
             return evaluate_prefit(model, X, y, groups, score_names, store)
@@ -306,8 +308,6 @@ def _checked_y(model: BaseEstimator, y: ArrayLike, X: TableLike) -> NDArray[Any]
 def _outer_cv(model: BaseEstimator, cv: Any, time: Any) -> Any:
     """Give `cv`, or the `TimeSplit` that `time` or the model's own tuning calls for."""
     if time is not None:
-        if cv is not None:
-            raise ValueError("With time, the newest rows are held out; do not pass cv too.")
         return TimeSplit(time, validation=0, test=DEFAULT_TEST_SHARE)
     if cv is None and isinstance(getattr(model, "cv", None), TimeSplit):
         return model.cv
