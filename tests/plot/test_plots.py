@@ -280,3 +280,11 @@ def test_residuals_are_drawn_against_predictions():
     truth, predictions = POINTS.T
     drawn = nk.plot.residuals(truth, predictions).collections[0].get_offsets()
     assert_same_points(drawn, np.column_stack([predictions, truth - predictions]))
+
+
+def test_a_neighborhood_is_among_all_the_rows_though_few_are_drawn():
+    rows = np.random.default_rng(0).random((20_000, 2))
+    ax = nk.plot.neighborhood(rows, [0.5, 0.5], k=5, ax=Figure().subplots())
+    radius = np.sort(cdist([[0.5, 0.5]], rows)[0])[4]
+    assert ax.get_title() == f"euclidean: radius {radius:.3g}"
+    assert sum(len(one.get_offsets()) for one in ax.collections) < 2020

@@ -16,7 +16,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from nearkin._utils.arrays import CheckedRows, Floats, RowsLike, TableLike, TargetsLike
+from nearkin._utils.arrays import CheckedRows, Floats, Positions, RowsLike, TableLike, TargetsLike
 from nearkin._utils.hashes import content_hashes
 from nearkin._utils.progress import as_job
 from nearkin.algorithms.config import check_algorithm
@@ -68,7 +68,7 @@ def _two_numeric_columns(X: TableLike) -> Sequence[Column] | None:
 
 
 class Plane(NamedTuple):
-    """A sample of up to 2,000 rows as labelled 2D points."""
+    """Shuffled rows as labelled 2D points."""
 
     points: Floats
     class_codes: NDArray[np.intp]
@@ -77,12 +77,12 @@ class Plane(NamedTuple):
     projection: PCA | None  # None if the rows had two numeric columns.
 
     @classmethod
-    def from_data(cls, X: TableLike, y: TargetsLike) -> "Plane":
-        """Take two columns of numbers as they are, and project anything else."""
+    def from_data(cls, X: TableLike, y: TargetsLike, max_rows: int = _MAX_POINTS) -> "Plane":
+        """Sample the rows. Take two columns of numbers as they are, and project anything else."""
         columns = _two_numeric_columns(X)
         if columns is not None:
             X = np.column_stack([column.values for column in columns])
-        sample = Sample.of(X, y, "euclidean", None if y is None else "classification", _MAX_POINTS)
+        sample = Sample.of(X, y, "euclidean", None if y is None else "classification", max_rows)
         if sample.rows.shape[1] < 2:
             raise ValueError("This figure needs at least two columns.")
         if columns is None:
@@ -94,6 +94,10 @@ class Plane(NamedTuple):
             axis_names = (columns[0].name, columns[1].name)
         classes = np.zeros(1) if sample.classes is None else sample.classes
         return cls(points, sample.targets.astype(np.intp), classes, axis_names, projection)
+
+    def part(self, rows: Positions | slice) -> "Plane":
+        """Keep some of the points."""
+        return self._replace(points=self.points[rows], class_codes=self.class_codes[rows])
 
     def project(self, row: RowsLike) -> Floats:
         """Give a query's 2D point."""
@@ -212,7 +216,8 @@ def decision_regions(
     >>> [ax.get_title() for ax in axes]
     ['k = 1', 'logistic regression']
     """
-    plane = Plane.from_data(X, y)
+    whole = Plane.from_data(X, y, np.shape(X)[0])
+    plane = whole.part(slice(_MAX_POINTS))
     models = {
         f"k = {k}": KNeighborsClassifier(k, metric=metric, tie_break="nearest")
         for k in np.ravel(ks).tolist()
@@ -227,7 +232,7 @@ def decision_regions(
     xs, _, grid = plane.grid()
     panels = np.ravel(ax)
     for panel, (title, model) in zip(panels, models.items(), strict=True):
-        predictions = model.fit(plane.points, plane.class_codes).predict(grid)
+        predictions = model.fit(whole.points, whole.class_codes).predict(grid)
         _shade_regions(panel, plane, predictions.reshape(xs.shape))
         _draw_points(panel, plane, title, has_legend=panel is panels[0])
     for panel in panels[1:]:
@@ -312,10 +317,11 @@ def neighborhood(
     if hasattr(X, "columns") and np.shape(X)[1:] != (2,):
         X = np.asarray(X)  # A data frame would be standardised, and the query would not.
     ax = get_axes(ax, (4.5, 4.2))
-    plane = Plane.from_data(X, y)
-    point = plane.project(query)
-    index = Index(plane.points, metric, metric_params)
+    whole = Plane.from_data(X, y, np.shape(X)[0])
+    point = whole.project(query)
+    index = Index(whole.points, metric, metric_params)
     distances, ids = (part[0] for part in index.search([point], k))
+    plane = whole.part(np.union1d(ids, np.arange(min(len(whole.points), _MAX_POINTS))))
     view = plane._replace(points=np.vstack([plane.points, point]))
     xs, ys, grid = view.grid()
     field = Index([point], metric, index.metric_params).search(grid, 1)[0].reshape(xs.shape)
@@ -323,7 +329,7 @@ def neighborhood(
         ax.contourf(xs, ys, field, [-1, distances[-1]], colors=[GRAY], alpha=0.15)
         ax.contour(xs, ys, field, [distances[-1]], colors="black", linewidths=1)
     ax.add_collection(
-        LineCollection([[point, end] for end in plane.points[ids]], colors=GRAY, linewidths=0.8)
+        LineCollection([[point, end] for end in whole.points[ids]], colors=GRAY, linewidths=0.8)
     )
     ax.scatter(point[0], point[1], marker="*", s=160, color="black", zorder=4)
     _draw_points(ax, plane, f"{getattr(metric, '__name__', metric)}: radius {distances[-1]:.3g}")
