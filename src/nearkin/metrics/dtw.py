@@ -85,9 +85,9 @@ def cost_limit(distance: float, n_steps: int) -> float:
 
 
 @inlined
-def _terms(gaps: Lanes, offset: int, lanes: WarpLanes, scale: float, is_fast_path: bool) -> Lanes:
+def _terms(gaps: Lanes, offset: int, lanes: WarpLanes, scale: float, needs_no_mask: bool) -> Lanes:
     """Square the differences of a cell whose j - i is `offset`. Outside a band, give infinity."""
-    if is_fast_path:
+    if needs_no_mask:
         return gaps * gaps
     is_inside = (load(lanes.lows, 0, WARP_LANES) <= offset) & (
         load(lanes.highs, 0, WARP_LANES) >= offset
@@ -109,11 +109,11 @@ def _fill_totals(lanes: WarpLanes, query: Floats, limit: float, scale: float) ->
     """
     costs = lanes.costs
     longest, low, high = 0, 0, 0
-    is_fast_path = scale == 1.0  # If all lanes have one band too, no cell needs a mask.
+    needs_no_mask = scale == 1.0  # If all lanes have one band too, no cell needs a mask.
     for lane in range(WARP_LANES):
         longest = maximum(longest, int(lanes.lengths[lane]))
         low, high = minimum(low, int(lanes.lows[lane])), maximum(high, int(lanes.highs[lane]))
-        is_fast_path &= (lanes.lows[lane] == lanes.lows[0]) & (lanes.highs[lane] == lanes.highs[0])
+        needs_no_mask &= (lanes.lows[lane] == lanes.lows[0]) & (lanes.highs[lane] == lanes.highs[0])
     infinite = filled(np.inf, 1, WARP_LANES)
     store(lanes.totals, 0, infinite)
     diagonal = filled(0.0, 1, WARP_LANES)
@@ -127,13 +127,13 @@ def _fill_totals(lanes: WarpLanes, query: Floats, limit: float, scale: float) ->
         cost = infinite
         for j in range(start, stop):
             above = load(costs, j * WARP_LANES, WARP_LANES)
-            terms = _terms(values - query[np.uint64(j)], j - i, lanes, scale, is_fast_path)
+            terms = _terms(values - query[np.uint64(j)], j - i, lanes, scale, needs_no_mask)
             cost = terms + minimum(minimum(diagonal, above), cost)
             store(costs, j * WARP_LANES, cost)
             diagonal = above
         end = minimum(i + high + 1, query.shape[0])
         while stop < end:  # These have no cell above them.
-            terms = _terms(values - query[np.uint64(stop)], stop - i, lanes, scale, is_fast_path)
+            terms = _terms(values - query[np.uint64(stop)], stop - i, lanes, scale, needs_no_mask)
             cost = terms + minimum(diagonal, cost)
             store(costs, stop * WARP_LANES, cost)
             diagonal = infinite

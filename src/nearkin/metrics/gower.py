@@ -30,7 +30,7 @@ from nearkin.tables.table import Column, to_text, with_whole_bounds
 _WEIGHT, _RANGE, _SLOPE, _CAP = range(4)
 # The texts of categories that only queries have are kept for explanations, until there are this
 # many texts in all. The limit keeps a long-running process from growing without end.
-_MAX_QUERY_WORDS = 10_000
+_MAX_CATEGORY_TEXTS = 10_000
 
 
 _MIN_HASHED_CODE = 2**64  # A smaller category code is a number that stands for itself.
@@ -282,15 +282,15 @@ class GowerSpace(Space):
         cells = column.tolist()
         code_of = partial(_level_code, rank_codes) if rank_codes else known.code
         codes = {value: code_of(value) for value in set(cells)}
-        words = {
+        texts = {
             code: to_text(value) if isinstance(value, Real) else str(value)
             for value, code in codes.items()
             if abs(code) >= _MIN_HASHED_CODE and code != value
         }
         if not is_stored:
-            n_free = max(0, _MAX_QUERY_WORDS - len(self.category_texts))
-            words = dict(islice(words.items(), n_free))
-        self.category_texts.update(words)
+            n_free = max(0, _MAX_CATEGORY_TEXTS - len(self.category_texts))
+            texts = dict(islice(texts.items(), n_free))
+        self.category_texts.update(texts)
         return np.array([codes[value] for value in cells], np.float64)
 
     def fit(self, rows: Rows) -> None:

@@ -57,13 +57,13 @@ from nearkin.simd.selection import NO_KEY, TAG_MASK, Keys, empty_keys
 # twenty times less in a scanned list than at the end of an edge.
 _EF_PER_LIST = 3
 _MAX_NPROBE = 12
-_MAX_COARSE_NPROBE = 4  # Lists that are too many to route flat are too many for the cache as well.
-_MAX_SPARE = 8  # The places in a beam beyond its ef.
+_MAX_COARSE_NPROBE = 4  # With coarse lists, the codes no longer fit in the cache.
+_MAX_EXTRA_BEAM_SLOTS = 8  # The places in a beam beyond its ef.
 _EF_PER_EXPANSION = 8
-# With no edges, ef is the number of lists, each of which earns so many finalists.
+# With no edges, ef is the number of lists that are scanned. Each adds this many finalists.
 _FINALISTS_PER_LIST = {4: 0.25, 2: 0.5, 1: 2.0}  # By the bits of the codes.
 
-_MAX_VISITS_PER_EF = 1024  # A search that scores so many nodes for each of its beam's stops there.
+_MAX_VISITS_PER_EF = 1024  # A search stops once it has scored this many nodes for each unit of ef.
 _ROWS_PER_EF = 200  # An exact search scans about so many rows in the time of one more ef.
 _MIN_RAISED_EF = 128  # Up to this ef a search is cheap, however few the rows.
 _MAX_TREE_COLUMNS = 31  # On so few columns, a tree may beat a scan of the codes in exact search.
@@ -139,7 +139,7 @@ class Graph(ApproximateAlgorithm):
 
         # Under a budget, new rows go into segments of their own, which count their bytes.
         takes_rows = not (has_budget or params.metric.is_inner_product() or not layout.degree)
-        self._n_spare = len(rows) + len(rows) // 4 if takes_rows else 0
+        self._n_insertable = len(rows) + len(rows) // 4 if takes_rows else 0
         self.inserted_rows = rows[:0]
         self._claim = Claim()
         if isinstance(nodes.codes, ApproxCodeSet):
@@ -178,13 +178,13 @@ class Graph(ApproximateAlgorithm):
 
     def extended(self, rows: Rows) -> "Graph | None":
         n_inserted = len(self.inserted_rows)
-        is_held = not n_inserted or np.can_cast(rows.dtype, self.inserted_rows.dtype)
-        if len(rows) > self._n_spare or not is_held or not self._claim.take():
+        fits_dtype = not n_inserted or np.can_cast(rows.dtype, self.inserted_rows.dtype)
+        if len(rows) > self._n_insertable or not fits_dtype or not self._claim.take():
             return None
         graph = copy.copy(self)
         if not n_inserted:
             dtype = stored_dtype(np.result_type(rows, self._rows))
-            graph._start_insertions(rows[:0].astype(dtype), self._n_spare)
+            graph._start_insertions(rows[:0].astype(dtype), self._n_insertable)
         for block in blocks(len(rows), BATCH_NODES):
             graph._insert(rows[block])
         graph._claim = Claim()
@@ -201,7 +201,7 @@ class Graph(ApproximateAlgorithm):
         insertions.insert(self._codes.search_codes, start, codes, self.nodes.centroids.width, found)
         insertions.rows[start : start + len(rows)] = rows
         self.inserted_rows = read_only(insertions.rows[: start + len(rows)])
-        self._n_spare -= len(rows)
+        self._n_insertable -= len(rows)
 
     def min_ef(self, k: int) -> int:
         return 1 + k // 2 if self.nodes.layout.degree else 1 + k // 16
@@ -218,7 +218,7 @@ class Graph(ApproximateAlgorithm):
         """Give the number of nodes that a search keeps."""
         layout = self.nodes.layout
         if layout.degree:
-            return max(k + ef // 2, ef + min(ef // 2, _MAX_SPARE))
+            return max(k + ef // 2, ef + min(ef // 2, _MAX_EXTRA_BEAM_SLOTS))
         return k + math.ceil((k + ef) * _FINALISTS_PER_LIST[layout.bits])
 
     def steps(self, queries: Queries, collector: Collector, ef: int) -> list[Step]:
