@@ -10,6 +10,9 @@ Floats = NDArray[np.float64]
 Floats32 = NDArray[np.float32]
 Positions = NDArray[np.intp]
 Ids = NDArray[np.int64]
+Int32s = NDArray[np.int32]
+Int64s = NDArray[np.int64]
+Mask = NDArray[np.bool_]
 
 # Rows or queries that have passed validation.
 DenseRows = NDArray[Any]  # Two-dimensional, of a dtype that `stored_dtype` gives.
@@ -55,6 +58,11 @@ def read_only(array: Any) -> Any:
     if isinstance(array, np.ndarray):
         array.flags.writeable = False
     return array
+
+
+def strided_sample(rows: CheckedRows, max_size: int) -> CheckedRows:
+    """Give up to `max_size` rows, at equal steps from the first."""
+    return rows[:: -(-rows.shape[0] // max_size)]
 
 
 def check_n_features(n_given: int, n_expected: int, name: str, owner: str) -> None:

@@ -21,6 +21,7 @@ from nearkin._utils.arrays import (
     TargetsLike,
     check_count,
     check_n_features,
+    strided_sample,
 )
 from nearkin._utils.hashes import content_hashes
 from nearkin._utils.progress import as_job
@@ -224,7 +225,7 @@ class _LSHPredictor(BaseEstimator):
         if not weights.all():
             rows, targets, weights = (values[weights > 0] for values in (rows, targets, weights))
 
-        sample = rows[np.argsort(content_hashes(rows))[:: -(-len(targets) // SAMPLE_ROWS)]]
+        sample = rows[strided_sample(np.argsort(content_hashes(rows)), SAMPLE_ROWS)]
         sample = sample if sparse.issparse(sample) else as_float64(sample)
         bucket_share = min(_BUCKET_ROWS / len(targets), 0.1)
         family = fit_family(sample, space.metric, seed, n_tables, key_length, bucket_share)

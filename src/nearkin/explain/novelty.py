@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 from scipy.sparse.linalg import norm
 
-from nearkin._utils.arrays import CheckedRows, Floats, Ids
+from nearkin._utils.arrays import CheckedRows, Floats, Ids, strided_sample
 from nearkin._utils.hashes import content_hashes
 from nearkin.index import FrozenIndex
 
@@ -37,7 +37,7 @@ def _reference_distances(index: FrozenIndex) -> Floats:
         return np.zeros(1)
     if len(distinct) < len(ids):
         index = index.restricted(np.sort(ids[distinct]))
-    sample = distinct[:: -(-len(distinct) // _MAX_REFERENCE_ROWS)]
+    sample = strided_sample(distinct, _MAX_REFERENCE_ROWS)
     distances, _ = index.nearest_others(rows[sample], ids[sample], 1)
     return np.sort(_comparable(index, rows[sample], distances[:, 0]))
 

@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.arrays import Floats, Mask, Positions
 from nearkin._utils.threads import blocks
 from nearkin.joining.augmenting_paths import least_matching
-from nearkin.joining.search import Mask, Matches, Search
+from nearkin.joining.search import Matches, Search
 
 _MAX_PAIRS, _MAX_PAIRS_PER_QUERY = 1 << 20, 32  # The lists hold at most the larger of these.
 _GROWTH = 4

@@ -11,13 +11,13 @@
 import numpy as np
 from scipy import sparse
 
-from nearkin._utils.arrays import Floats, Ids, Positions
+from nearkin._utils.arrays import Floats, Ids, Mask, Positions
 from nearkin._utils.progress import tracked
 from nearkin._utils.threads import blocks
 from nearkin.index import concatenated_ranges
 from nearkin.joining.distances import Points
 from nearkin.joining.records import DECIMALS, Records, mean_distances
-from nearkin.joining.search import FEW_ROWS, Mask, Matches, RowIndex, Search, usable_rows
+from nearkin.joining.search import FEW_ROWS, Matches, RowIndex, Search, usable_rows
 
 # Every pair is measured up to this many pairs, and this many pairs times fields.
 _MAX_ALL_PAIRS, _MAX_ALL_CELLS = 1 << 19, 1 << 23

@@ -6,16 +6,13 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import sparse
 
-from nearkin._utils.arrays import Floats, Ids, Positions
+from nearkin._utils.arrays import Floats, Ids, Mask, Positions
 from nearkin._utils.threads import blocks, cached_property
 from nearkin.index import Index, search_flat
 from nearkin.joining.distances import Points
 from nearkin.joining.keys import NO_TAG
-
-Mask = NDArray[np.bool_]
 
 UNMATCHED = -1
 FEW_ROWS = 8  # The nearest rows of each query that limits, clusters and assignments start from.

@@ -15,10 +15,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import compute
 
-from nearkin._utils.arrays import Positions
+from nearkin._utils.arrays import Mask, Positions
 from nearkin._utils.hashes import mix_bits
-
-Mask = NDArray[np.bool_]
 
 _BLOCK_ROWS = 1 << 15
 _HASHED_BYTES = 48

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from nearkin._utils.arrays import CheckedRows, Positions, read_only, stored_dtype
+from nearkin._utils.arrays import CheckedRows, Int64s, Positions, read_only, stored_dtype
 from nearkin._utils.background import Claim
 from nearkin._utils.threads import balanced_blocks, blocks, map_each
 from nearkin.algorithms import costs
@@ -34,7 +34,7 @@ from nearkin.algorithms.graph.beam import EXCLUDED, search_beams
 from nearkin.algorithms.graph.insertion import BACK_EDGES, BATCH_NODES, INSERTION_EF, Insertions
 from nearkin.algorithms.graph.ivf import MAX_SPAN
 from nearkin.algorithms.graph.nodes import build_nodes
-from nearkin.algorithms.graph.span_scan import Int64s, scanning_step
+from nearkin.algorithms.graph.span_scan import scanning_step
 from nearkin.algorithms.quantization.approx_codes import (
     OFFSET,
     ApproxCodeSet,

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin._utils.arrays import Int64s
 from nearkin.algorithms.graph.pruning import Edges
-from nearkin.algorithms.graph.span_scan import Int64s
 from nearkin.algorithms.quantization.approx_codes import ApproxCodes, SplitCodes
 from nearkin.simd.across import lowest_bit, row_bits
 from nearkin.simd.compiler import inlined, kernel

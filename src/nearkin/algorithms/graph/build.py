@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from nearkin._utils.arrays import Int64s
 from nearkin._utils.threads import balanced_blocks, map_each
 from nearkin.algorithms.graph.geometry import Geometry
 from nearkin.algorithms.graph.ivf import MAX_SPAN, Centroids, Lists
@@ -17,7 +18,7 @@ from nearkin.algorithms.graph.pruning import (
     reverse_edges,
     robust_prune,
 )
-from nearkin.algorithms.graph.span_scan import Int64s, scanning_step
+from nearkin.algorithms.graph.span_scan import scanning_step
 from nearkin.algorithms.quantization.approx_codes import ApproxCodes, ApproxCodeSet
 from nearkin.algorithms.quantization.codes import slice_codes
 from nearkin.simd.loads import aligned_zeros

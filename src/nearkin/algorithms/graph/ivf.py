@@ -15,17 +15,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats32, read_only
+from nearkin._utils.arrays import Floats32, Int32s, Int64s, read_only
 from nearkin._utils.threads import balanced_blocks, run_each
 from nearkin.algorithms.base import Step, run_steps
-from nearkin.algorithms.graph.span_scan import Int64s, scanning_step, whole_scan_step
+from nearkin.algorithms.graph.span_scan import scanning_step, whole_scan_step
 from nearkin.algorithms.quantization.approx_codes import OFFSET, ApproxCodes, quantize_points
 from nearkin.algorithms.quantization.codes import STEP, read_only_codes, slice_codes, take_codes
 from nearkin.simd.compiler import kernel
 from nearkin.simd.loads import aligned_zeros
 from nearkin.simd.selection import NO_KEY, TAG_MASK, Keys, empty_keys
-
-Int32s = NDArray[np.int32]
 
 MAX_SPAN = 1024  # Bounds the work of one probe: if codes cannot tell rows apart, a list is huge.
 # The `millions` benchmark bears on these.

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nearkin._utils.arrays import Positions, read_only
+from nearkin._utils.arrays import Int32s, Positions, read_only
 from nearkin._utils.progress import tracked
 from nearkin._utils.threads import blocks
 from nearkin.algorithms.base import BuildParams
@@ -19,7 +19,6 @@ from nearkin.algorithms.graph.ivf import (
     LIST_ROWS,
     TRAINING_ROWS_PER_LIST,
     Centroids,
-    Int32s,
     ListMeans,
     Lists,
     Partition,

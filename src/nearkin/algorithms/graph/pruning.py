@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin.algorithms.graph.span_scan import Int64s
+from nearkin._utils.arrays import Int64s
 from nearkin.algorithms.quantization.approx_codes import ApproxCodes
 from nearkin.algorithms.quantization.codes import read_only_codes
 from nearkin.simd.compiler import inlined, kernel

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats32
+from nearkin._utils.arrays import Floats32, Int64s
 from nearkin.algorithms.base import Step
 from nearkin.algorithms.quantization.approx_codes import OFFSET, ApproxCodes, Words
 from nearkin.algorithms.quantization.codes import (
@@ -42,7 +42,6 @@ from nearkin.simd.selection import (
     score_of,
 )
 
-Int64s = NDArray[np.int64]
 NodeCodes = ApproxCodes | ResidualCodes
 
 _CHUNK_BYTES = 1 << 15  # About what the first-level cache holds.

@@ -10,15 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from nearkin._utils.arrays import Positions
+from nearkin._utils.arrays import Int32s, Int64s, Positions
 from nearkin._utils.threads import blocks, map_each, run_each
 from nearkin.algorithms.base import BuildParams
 from nearkin.algorithms.graph.geometry import Geometry, InnerProductGeometry, fit_geometry
-from nearkin.algorithms.graph.ivf import Centroids, Int32s, Lists, Partition
+from nearkin.algorithms.graph.ivf import Centroids, Lists, Partition
 from nearkin.algorithms.graph.layout import BYTE_BITS, Layout, fit_axes
 from nearkin.algorithms.graph.nodes import NO_EDGES, EdgeMaker, Nodes, assemble, centroids_of_codes
 from nearkin.algorithms.graph.pruning import Edges, renumber_edges
-from nearkin.algorithms.graph.span_scan import Int64s
 from nearkin.algorithms.quantization.approx_codes import (
     ApproxCodes,
     ApproxCodeSet,

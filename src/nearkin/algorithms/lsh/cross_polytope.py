@@ -6,10 +6,9 @@ et al., 2015), with a table in each SIMD lane.
 
 import numpy as np
 
-from nearkin._utils.arrays import CheckedRows, Floats32
+from nearkin._utils.arrays import CheckedRows, Floats32, Int32s
 from nearkin._utils.threads import single_threaded_blas
 from nearkin.algorithms.base import as_float64
-from nearkin.algorithms.lsh.families import Int32s
 from nearkin.algorithms.quantization.scaler import Float32Scaler
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import filled, maximum, minimum, reinterpret

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils import sparse
-from nearkin._utils.arrays import CheckedRows, Floats, Floats32, widened
+from nearkin._utils.arrays import CheckedRows, Floats, Floats32, Int32s, widened
 from nearkin._utils.threads import cached_property
 from nearkin.algorithms.base import as_float64
 from nearkin.algorithms.quantization.scaler import Float32Scaler, fit_scaler, make_scaler
@@ -26,8 +26,6 @@ from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.lanes import maximum, minimum
 from nearkin.simd.products import TILE_ROWS, PackedMatrix
 from nearkin.storage.objects import stored
-
-Int32s = NDArray[np.int32]
 
 # Part of the model file format: a file holds a family's name and seed, and keys made with it.
 # So these constants are frozen, as are what is drawn from each stream and how a row is hashed.

@@ -8,10 +8,10 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import CheckedRows
+from nearkin._utils.arrays import CheckedRows, Int32s
 from nearkin._utils.threads import blocks, run_each
 from nearkin.algorithms.collector import NO_ROW
-from nearkin.algorithms.lsh.families import HashFamily, HashValues, Int32s
+from nearkin.algorithms.lsh.families import HashFamily, HashValues
 from nearkin.algorithms.sorting import counting_sort
 from nearkin.simd.across import lane_sum, lowest_bit, row_bits
 from nearkin.simd.compiler import inlined, kernel

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from nearkin._utils.arrays import strided_sample
 from nearkin.algorithms.base import Step
 from nearkin.algorithms.rows import sample_size
 from nearkin.metrics.base import FLOAT32, MAX_FLOAT, MIN_SAFE_TOTAL, Metric, Rows
@@ -151,7 +152,7 @@ def restored_scaler(state: Any, n_columns: int, metric: Metric) -> Float32Scaler
 # Part of the model file format: a loaded LSH index scales its rows by this again.
 def fit_scaler(rows: Rows, metric: Metric, n_sampled: int = _SAMPLE_ROWS) -> Float32Scaler:
     """Make a scaler that brings a typical row's largest coordinate near 1, despite outliers."""
-    sample = rows[:: -(-len(rows) // sample_size(rows, n_sampled))].astype(np.float64)
+    sample = strided_sample(rows, sample_size(rows, n_sampled)).astype(np.float64)
     if metric.on_unit_rows:
         sample /= np.maximum(np.abs(sample).max(axis=1, keepdims=True), FLOAT32.tiny)
         sample /= np.maximum(np.linalg.norm(sample, axis=1, keepdims=True), 1.0)

@@ -16,7 +16,7 @@ import numpy as np
 from scipy import sparse
 from sklearn.utils.extmath import randomized_svd
 
-from nearkin._utils.arrays import CheckedRows, Floats, Floats32, Ids, SparseRows
+from nearkin._utils.arrays import CheckedRows, Floats, Floats32, Ids, SparseRows, strided_sample
 from nearkin.auto.ensemble import EnsembleMember
 from nearkin.auto.metric.embedding import with_offsets
 from nearkin.auto.output import Output
@@ -199,7 +199,7 @@ def _residuals(output: Output, ids: Ids) -> tuple[SparseRows, float]:
     def means(neighbors: Ids) -> SparseRows:
         return sum(_target_rows(output, column) for column in neighbors.T) / k
 
-    sample = others[:: -(-len(others) // _MAX_SAMPLE_ROWS)]
+    sample = strided_sample(others, _MAX_SAMPLE_ROWS)
     _, of_sample = index.nearest_others(index.rows_of(sample), sample, k)
     noise = ((_target_rows(output, sample) - means(of_sample)) ** 2).sum() / len(sample)
 
@@ -245,7 +245,7 @@ def _key_offsets(
 
 def _spread(points: CheckedRows, metric: str) -> float:
     """Give the rows' mean distance from their centre; from 0 if sparse or under cosine."""
-    points = points[:: -(-points.shape[0] // _MAX_SAMPLE_ROWS)].astype(np.float64)
+    points = strided_sample(points, _MAX_SAMPLE_ROWS).astype(np.float64)
     if metric != "cosine" and not sparse.issparse(points):
         points = points - points.mean(axis=0)
     p = 1 if metric == "manhattan" else 2

@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from nearkin._utils.arrays import Floats, Positions
+from nearkin._utils.arrays import Floats, Mask, Positions
 from nearkin._utils.progress import report
 from nearkin._utils.threads import cached_property
 from nearkin.algorithms.collector import NO_ROW
@@ -31,8 +31,6 @@ from nearkin.predict.predict import PredictParams, predict, predict_values
 from nearkin.predict.training_set import TrainingSet
 from nearkin.predict.weights import Weighting
 from nearkin.storage.objects import stored
-
-Mask = NDArray[np.bool_]
 
 _MIN_DONOR_SHARE = 0.1  # A column with fewer donors is quicker to search alone.
 # These three decide when a projected index pays; see the benchmark suite `imputing_growth`.

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from nearkin._utils.arrays import Floats, Ids
+from nearkin._utils.arrays import Floats, Ids, strided_sample
 from nearkin._utils.progress import as_job
 from nearkin.algorithms.recall.calibration import BASE_EFFORT_FACTOR, EXACT_EFFORT_FACTOR
 from nearkin.algorithms.recall.monitor import MAX_SAMPLE, RecallMonitor, Search
@@ -135,7 +135,7 @@ class MonitoredSearches(Searches):
     @as_job("Calibrating the recall")
     def calibrated(self, queries: Any, all_k: list[int]) -> Monitors:
         """Give new monitors, which are settled for queries like these."""
-        sample = queries[:: -(-queries.shape[0] // _MAX_CALIBRATION_QUERIES)]
+        sample = strided_sample(queries, _MAX_CALIBRATION_QUERIES)
         monitors = self._monitors.fresh()
         for k in all_k:
             search = partial(self._search, k, True)
