@@ -93,6 +93,26 @@ def test_an_edit_builds_its_segment_at_once():
     assert in_use(index).name == "kd_tree"
 
 
+def test_so_does_an_edit_that_replaces_every_row():
+    index = nk.Index(ROWS[:3000])
+    index.update(np.arange(3000), ROWS[3000:6000])
+    assert in_use(index).name == "kd_tree"
+
+
+@pytest.mark.parametrize(("rank", "expected"), [(1500, "brute"), (2, "kd_tree")])
+def test_wide_rows_with_no_filter_get_a_tree_only_if_it_rules_some_out(rank, expected):
+    rng = np.random.default_rng(0)
+    rows = rng.random((4000, rank), np.float32)
+    if rank == 2:
+        rows = rows @ rng.random((rank, 1500), np.float32)
+    assert nk.Index(rows, "braycurtis").algorithm == expected
+
+
+def test_a_few_wide_rows_get_no_codes_that_would_rule_little_out():
+    rows = np.random.default_rng(0).standard_normal((240, 1500), np.float32)
+    assert algorithm_of(nk.Index(rows)).for_queries(3000, 5).name == "brute"
+
+
 def test_a_small_search_does_not_wait_for_a_build(monkeypatch):
     has_begun, may_end = threading.Event(), threading.Event()
     build, builds = KDTree.build, []

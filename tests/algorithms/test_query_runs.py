@@ -22,7 +22,9 @@ def runs(monkeypatch):
 
 
 @pytest.mark.boundscheck
-@pytest.mark.parametrize(("algorithm", "k"), [("brute", 1), ("brute", 90), ("va_file", 3)])
+@pytest.mark.parametrize(
+    ("algorithm", "k"), [("brute", 1), ("brute", 90), ("va_file", 3), ("kd_tree", 4)]
+)
 def test_answers_equal_the_oracle(algorithm, k, runs):
     rows, queries = rows_and_queries(np.random.default_rng(0), "grid", 300, 203, 40)
     index = nk.Index(rows, algorithm=algorithm, n_jobs=2)

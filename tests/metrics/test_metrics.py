@@ -268,3 +268,13 @@ def test_scikit_learns_metric_objects_and_pyfunc():
         assert nk.Index([[0, 0], [1, 2]], metric, parameters).search([[1, 1]], 2)[0].tolist() == [
             [1, 2]
         ]
+
+
+@pytest.mark.parametrize("algorithm", ["brute", "kd_tree", "va_file"])
+@pytest.mark.parametrize("scale", [1e-170, 1e-161, 1e153, 1e160])
+def test_squares_that_underflow_or_overflow_are_ties(algorithm, scale):
+    rows, queries = np.split(scale * np.random.default_rng(0).normal(size=(640, 12)), [600])
+    with np.errstate(over="ignore", under="ignore"):
+        matrix = oracle.distances(queries, rows, "sqeuclidean")
+    index = nk.Index(rows, "sqeuclidean", algorithm=algorithm)
+    oracle.assert_nearest(index.search(queries, 5), matrix, 5)
