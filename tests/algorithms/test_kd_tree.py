@@ -16,7 +16,7 @@ PACKAGE = Path(nk.__file__).parent
 
 
 @pytest.mark.parametrize("n_queries", [1, 100])
-def test_one_block_of_queries_enters_two_files_and_the_allocator(n_queries):
+def test_one_block_of_queries_enters_three_files_and_the_allocator(n_queries):
     rows, queries = rows_and_queries(np.random.default_rng(0), "gaussian", 3000, n_queries, 3)
     tree = algorithm_of(nk.Index(rows, algorithm="kd_tree"))
     request = SearchRequest(10)
@@ -30,6 +30,7 @@ def test_one_block_of_queries_enters_two_files_and_the_allocator(n_queries):
     assert {path for path in map(Path, files) if path.is_relative_to(PACKAGE)} == {
         PACKAGE / "algorithms/base.py",
         PACKAGE / "algorithms/kd_tree/algorithm.py",
+        PACKAGE / "algorithms/query_runs.py",
         PACKAGE / "simd/loads.py",
     }
     oracle.assert_nearest((result.distances, result.rows), oracle.distances(queries, rows), 10)

@@ -49,7 +49,7 @@ _READING_QUERIES = 6  # A call that makes no panels still reads the rows, at thi
 _TRIAL_QUERIES = 32
 _MIN_GRAPH_NODES = 250  # About the fewest nodes that a query of a good graph scores.
 _MAX_TREE_COLUMNS = 8192  # Beyond this, even a trial tree takes too much memory.
-_MAX_UNTRIED_COLUMNS = 128  # See `_for_box_bounds`.
+_MAX_UNTRIED_COLUMNS, _MAX_TESTED_SHARE = 128, 0.9  # See `_for_box_bounds`.
 _FIRST_TRIAL_ROWS = 500
 _TRIAL_GROWTH = 4
 # Byte codes win a close call, since a single query reads only a quarter of the bytes in them.
@@ -222,17 +222,18 @@ def _for_box_bounds(rows: Rows, space: Space, params: BuildParams) -> Algorithm:
     """Start by measuring every row, and go on to a k-d tree.
 
     On narrow rows, even a tree that rules nothing out is the faster, as its leaves are stored by
-    column. Wide rows need a trial.
+    column. On wide rows, a trial must show that it skips some of its leaves.
     """
     cycles = len(rows) * costs.measure_cycles(params.metric, rows.shape[1])
     build = partial(BruteForce.build, rows, space, params)
     scan = Plan(UnfilteredScan.name, _SCAN, build, 0.0, lambda _: cycles)
     trials, is_narrow = _TrialTrees(rows, space, params), rows.shape[1] <= _MAX_UNTRIED_COLUMNS
+    all_leaves = len(rows) / LEAF_ROWS * costs.tree_test_cycles(params.metric, *rows.shape)
 
     def choose(n_queries: float, k: int, current: Plan) -> Plan:
         tree = _tree_plan(rows, space, params)
-        affordable = current.cycles_per_query(n_queries, k) - tree.cycles_per_query(n_queries, k)
-        tree_pays = affordable > 0 and (is_narrow or trials.is_cheaper(affordable))
+        is_earned = tree.cycles_per_query(n_queries, k) < current.cycles_per_query(n_queries, k)
+        tree_pays = is_earned and (is_narrow or trials.is_cheaper(_MAX_TESTED_SHARE * all_leaves))
         return tree if tree_pays else current
 
     return DeferredBuild(rows, params, scan, choose)
