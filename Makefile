@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 RUN := $(VENV)/bin/python
 
-.PHONY: demo test test-sklearn test-libraries test-gpu test-x86 test-arm lint bench docs figures clean
+.PHONY: demo test test-sklearn test-libraries test-gpu test-bounds test-x86 test-arm lint bench docs figures clean
 
 demo: $(VENV)/.has-nearkin
 	@$(RUN) -m nearkin demo
@@ -26,6 +26,10 @@ test-libraries:
 # On a GPU if there is one, and otherwise in Triton's interpreter.
 test-gpu: $(VENV)/.has-test $(VENV)/.has-test-gpu
 	$(RUN) -m pytest -q tests/algorithms/gpu_tests.py
+
+# The kernels' tests, compiled with bounds checks.
+test-bounds: $(VENV)/.has-test
+	$(RUN) -m pytest -q tests/system/bounds_tests.py
 
 # The kernels' tests, compiled for each other x86 instruction set that this CPU runs.
 test-x86: $(VENV)/.has-test

@@ -15,11 +15,6 @@ gc.set_threshold(100_000)  # Numba makes so many objects that collecting is an e
 first_use._LOADING_WORK = 0  # Which kernels a test runs must not depend on the tests before it.
 
 
-def pytest_collection_modifyitems(items):
-    """Start the longest test first, so that the other workers do not wait for it at the end."""
-    items.sort(key=lambda item: item.name != "test_with_bounds_checks")
-
-
 @pytest.fixture
 def flags_in_messages():
     """Word messages as the command line does, for tests that call the layers below it."""

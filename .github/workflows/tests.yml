@@ -37,7 +37,7 @@ jobs:
       - run: python -m pip install --prefer-binary --editable ".[test]"
       - run: python -c "from nearkin.simd import cpu; print(cpu.INSTRUCTION_SET)"
       - run: python -m pytest -q -n auto --dist worksteal
-      - run: python -m pytest -q -n auto tests/system/x86_tests.py
+      - run: python -m pytest -q -n auto tests/system/bounds_tests.py tests/system/x86_tests.py
 
   other-libraries:
     name: Recipes for other libraries

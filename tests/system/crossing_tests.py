@@ -14,7 +14,7 @@ import pytest
 import nearkin as nk
 from nearkin.simd.cpu import INSTRUCTION_SET
 
-pytestmark = pytest.mark.simd
+pytestmark = [pytest.mark.simd, pytest.mark.byte_product]
 
 K = 10
 RECALL = 0.9

@@ -1,8 +1,7 @@
-"""The choice of an instruction set, and the kernel tests again with bounds checks."""
+"""The choice of an instruction set."""
 
 import pytest
 from llvmlite import binding
-from reruns import run_kernel_tests, run_python
 
 from nearkin.simd.cpu import ARM_TARGETS, arm_instruction_set
 
@@ -27,19 +26,3 @@ def test_an_arm_cpu_gets_the_dot_products_that_its_name_implies(triple, name, fl
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     assert arm_instruction_set(triple, name, flags) == expected
-
-
-def test_with_bounds_checks():
-    run_kernel_tests({"NUMBA_BOUNDSCHECK": "1"}, "simd or boundscheck")
-
-
-def test_bounds_checks_cover_vector_loads_and_stores():
-    script = """
-import numba, numpy as np, pytest
-from nearkin.simd.loads import load, store
-copy = numba.njit(lambda values, source, target: store(values, target, load(values, source, 8)))
-copy(np.zeros(16), 8, 0)
-for offsets in (9, 0), (0, 9), (-1, 0):
-    pytest.raises(IndexError, copy, np.zeros(16), *offsets)
-"""
-    run_python(["-c", script], {"NUMBA_BOUNDSCHECK": "1"})
