@@ -328,6 +328,10 @@ def test_days_written_as_eight_digits_are_days_apart():
     [
         ({"on": "nmae"}, "on names a column that is not in right.*Did you mean 'name'"),
         ({"on": []}, "on must name"),
+        (
+            {"left": CITIES.rename(columns={"name": "town"}), "on": {"name": "town"}},
+            "wrong order: 'name' is in right, and 'town' in left",
+        ),
         ({"left": CITIES[["lat", "lon"]], "same": "name"}, "not in left.*two names"),
         ({"left": CITIES.add_prefix("other ")[["other name"]]}, "No column is left.*pandas index"),
         ({"left": CITIES.rename(columns={"name": "names"})}, "'name' in right and 'names' in left"),

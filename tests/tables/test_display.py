@@ -22,3 +22,9 @@ def test_different_texts_stay_different_and_are_never_numbered():
         names = format_distinctly(texts, 20)
         assert len(set(names)) == len(texts)
         assert not any("(" in name for name in names)
+
+
+def test_a_difference_at_the_end_of_the_width_is_shown_whole():
+    links = [f"https://www.example.com/homedetails/{number}-Main-St" for number in (2527, 1942)]
+    first, second = format_distinctly(links)
+    assert "2527" in first and "1942" in second

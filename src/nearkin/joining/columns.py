@@ -86,6 +86,12 @@ class Pairing:
             data_names = {query_name: name for name, query_name in self.query_names.items()}
             if not ours and theirs and theirs.name in data_names:
                 return ColumnPair(data_names[theirs.name], theirs.name)
+        is_whole = self._data.find(pair.data) and self._queries.find(pair.query)
+        if not is_whole and self._data.find(pair.query) and self._queries.find(pair.data):
+            raise ValueError(
+                f"{option(argument)} has its two names in the wrong order: {pair.query!r} is in "
+                f"{self.table_names.data}, and {pair.data!r} in {self.table_names.queries}."
+            )
         names = []
         for table, name, title in zip(
             (self._data, self._queries), pair, self.table_names, strict=True

@@ -44,7 +44,7 @@ def _excerpt(text: str, position: int, longest: int) -> str:
     width = longest - len(_ELLIPSIS)
     if len(text) <= longest:
         return text
-    if position < width:
+    if position < width - _WORD_REACH // 2:  # A few characters of the difference must show.
         return text[:width] + _ELLIPSIS
     start = max(text.rfind(" ", 0, position) + 1, position - width // 2)  # The word's start.
     if len(text) - start <= width:
