@@ -67,3 +67,7 @@ def test_only_exact_codes_suit_their_projection_to_the_cpu(monkeypatch):
     monkeypatch.setattr(costs, "SPEEDS", costs.SPEEDS._replace(codes=1e6))
     assert not DotQuantizer(rows, params).pca
     assert ApproxQuantizer.fit(rows, params).routing_width == width
+
+
+def test_the_inner_product_of_narrow_rows_gets_no_codes():
+    assert nk.Index(manifold(20_000, 3), "inner_product").algorithm == "brute"

@@ -192,7 +192,7 @@ def _for_norm(rows: Rows, space: Space, params: BuildParams) -> Algorithm:
 
     def choose(n_queries: float, k: int, current: Plan) -> Plan:
         plans = [current]
-        if not is_narrow and metric.p in (1, 2):
+        if n_columns > _MAX_SMALL_TREE_COLUMNS and metric.p in (1, 2):
             plans.append(_code_plan(rows, params, trial_codes, _CODES))
         if metric.p == 2 and may_project(n_rows, n_columns):
             plans.append(_code_plan(rows, params, trial_codes, _PROJECTED_CODES))

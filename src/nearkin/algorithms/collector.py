@@ -20,6 +20,7 @@ LIST_LANES = 8
 _MAX_SCALAR_MASK = 16  # So few ids are tested quicker one by one than 64 are as vectors.
 # Shifting a sorted list has no unpredictable branch, which beats a heap up to about this size.
 MAX_SORTED_LIST = 256
+_MAX_SHORT_LIST = 2 * LIST_LANES  # Shifting all of it is quicker than finding its end.
 
 
 @record
@@ -86,10 +87,13 @@ class Collector(NamedTuple):
                 distances[query, counts[query]] = distance
                 rows[query, counts[query]] = row
             counts[query] += 1
-        elif k <= MAX_SORTED_LIST:  # Insert into a sorted list, without a branch.
+        elif k <= MAX_SORTED_LIST:  # Insert into a sorted list, with no branch on the distance.
             last_distances = filled(-np.inf, 1, LIST_LANES)
             last_rows = filled(-1, 1, LIST_LANES)
-            for at in range(query * capacity, (query + 1) * capacity, LIST_LANES):
+            width = capacity  # Less the vectors that stay empty.
+            while width > _MAX_SHORT_LIST and rows[query, width - LIST_LANES - 1] == NO_ROW:
+                width -= LIST_LANES
+            for at in range(query * capacity, query * capacity + width, LIST_LANES):
                 old_distances = load(distances, at, LIST_LANES)
                 old_rows = load(rows, at, LIST_LANES)
                 before = shift_in(last_distances, old_distances)
