@@ -1,7 +1,8 @@
 """Scanning spans of nodes in int8 tiles, for the queries that probe each span.
 
 Codes are held in one form only. A scan makes the panels that tiles need as it goes, a *chunk* of a
-span at a time, and runs all the span's queries over each chunk while it is in the cache.
+span at a time, and runs all the span's queries over each chunk while it is in the cache. Too few
+queries for a tile are multiplied with the codes as they are, one query at a time.
 """
 
 from functools import partial
@@ -30,7 +31,7 @@ from nearkin.simd.across import first_bits, lowest_bit, row_bits
 from nearkin.simd.byte_ops import add_byte_products
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.cpu import FLOAT32_LANES
-from nearkin.simd.lanes import Lanes, convert, filled, minimum
+from nearkin.simd.lanes import Lanes, convert, filled, lane_numbers, minimum, where
 from nearkin.simd.loads import aligned_zeros, load, load_column, prefetch, store
 from nearkin.simd.selection import (
     NO_KEY,
@@ -68,6 +69,7 @@ class _Workspace(NamedTuple):
     panel_stats: Floats32  # (panel, step or square, node)
     tile: Codes  # Of queries, as signed bytes.
     scores: Floats32
+    products: Words  # Of a single query with the nodes of a panel.
     tile_sums: NDArray[np.int32]  # What each query's products start from, to cancel the zero code.
     passed: Int64s  # For each query of the tile, a bit for each node of the panel.
     span_probes: NDArray[np.uint32]  # The query and the column of each probe of the span at hand.
@@ -78,14 +80,21 @@ class _Workspace(NamedTuple):
 
 
 @inlined
-def _tile_scores(formula: _Formula, workspace: _Workspace, panel: int, zeros: Lanes) -> Lanes:
-    """Estimate the squared distances of a tile's pairs, but for each query's own `SQUARE`."""
-    panels, stats, (tile_codes, query_stats) = workspace[:3]
+def _tile_products(formula: _Formula, workspace: _Workspace, panel: int) -> Lanes:
+    panels, tile_codes = workspace.panels, workspace.tile.packed_codes
     stride = panels.shape[1]
-    dots = zeros + load_column(workspace.tile_sums, 0, 1, zeros)
+    dots = filled(np.int32(0), TILE_QUERIES, PANEL_ROWS)
     for word in range(formula.depth):
         rows = load(panels, (panel * stride + word) * PANEL_ROWS, PANEL_ROWS)
         dots = add_byte_products(dots, rows, load_column(tile_codes, word, stride, dots))
+    return dots
+
+
+@inlined
+def _tile_scores(formula: _Formula, workspace: _Workspace, panel: int, dots: Lanes) -> Lanes:
+    """Estimate the squared distances of a tile's pairs, but for each query's own `SQUARE`."""
+    stats, query_stats = workspace.panel_stats, workspace.tile.row_stats
+    dots = dots + load_column(workspace.tile_sums, 0, 1, dots)
     products = convert(dots, np.float32) * load(stats, 2 * panel * PANEL_ROWS, PANEL_ROWS)
     squares = load(stats, (2 * panel + 1) * PANEL_ROWS, PANEL_ROWS) * formula.square_weight
     return squares + products * (load_column(query_stats, STEP, N_STATS, dots) * -2.0)
@@ -119,7 +128,9 @@ def _fill_tile(
         )
         for word in range(0, stride, FLOAT32_LANES):
             words = load(query_codes.packed_codes, query * stride + word, FLOAT32_LANES)
-            store(tile_codes, slot * stride + word, (words + _TO_SIGNED) ^ _TOP_BITS)
+            counts = lane_numbers(FLOAT32_LANES) < formula.depth - word
+            signed = where(counts, (words + _TO_SIGNED) ^ _TOP_BITS, 0)
+            store(tile_codes, slot * stride + word, signed)
         tile_stats[slot, STEP] = stats[query, STEP]
         square = score_of(probes[query, column]) if formula.is_residual else stats[query, SQUARE]
         tile_stats[slot, SQUARE] = square
@@ -135,17 +146,17 @@ def _scan_panel(
     workspace: _Workspace,
     first: int,
     count: int,
-    zeros: Lanes,
+    dots: Lanes,
     panel: int,
     origin: int,
     stop: int,
 ) -> None:
-    """Run the tile over one panel, whose nodes start at `origin`, and end at `stop` or before."""
+    """Take a tile's products with a panel, whose nodes start at `origin` and end by `stop`."""
     tile_stats, scores, passed = workspace.tile.row_stats, workspace.scores, workspace.passed
-    tile_scores = _tile_scores(formula, workspace, panel, zeros)
+    tile_scores = _tile_scores(formula, workspace, panel, dots)
     store(scores, 0, tile_scores, PANEL_ROWS)
     inside = first_bits(stop - origin)
-    thresholds = load_column(tile_stats, _THRESHOLD, N_STATS, zeros)
+    thresholds = load_column(tile_stats, _THRESHOLD, N_STATS, dots)
     with_hits = 0
     for slot, bits in enumerate(row_bits(tile_scores <= thresholds)):
         passed[slot] = bits & inside
@@ -186,14 +197,17 @@ def _scan_chunk(
         for panel in range(n_panels):
             origin = start + panel * PANEL_ROWS
             if first == 0:
-                codes.write_panel(origin, workspace.panels, workspace.panel_stats, panel)
+                codes.write_stats(origin, workspace.panel_stats, panel)
                 codes.prefetch_panel(upcoming + panel * PANEL_ROWS)
             if count == 1:
-                zero_row = filled(np.int32(0), 1, PANEL_ROWS)
-                _scan_panel(formula, keys, workspace, first, count, zero_row, panel, origin, stop)
+                codes.write_products(origin, workspace.tile.packed_codes, workspace.products)
+                row = load(workspace.products, 0, PANEL_ROWS)
+                _scan_panel(formula, keys, workspace, first, count, row, panel, origin, stop)
             else:
-                zeros = filled(np.int32(0), TILE_QUERIES, PANEL_ROWS)
-                _scan_panel(formula, keys, workspace, first, count, zeros, panel, origin, stop)
+                if first == 0:
+                    codes.write_panel(origin, workspace.panels, panel)
+                tile = _tile_products(formula, workspace, panel)
+                _scan_panel(formula, keys, workspace, first, count, tile, panel, origin, stop)
         first += count
 
 
@@ -293,6 +307,7 @@ def scanning_step(
         aligned_zeros((n_panels, 2, PANEL_ROWS), np.float32),
         Codes.zeros(TILE_QUERIES, 4 * stride, np.int32),
         aligned_zeros((TILE_QUERIES, PANEL_ROWS), np.float32),
+        aligned_zeros((PANEL_ROWS,), np.int32),
         np.zeros(TILE_QUERIES, np.int32),
         np.zeros(TILE_QUERIES, np.int64),
         np.empty((probes.size, 2), np.uint32),

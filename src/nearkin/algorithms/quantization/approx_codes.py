@@ -45,7 +45,7 @@ from nearkin.algorithms.quantization.scaler import (
 from nearkin.metrics.base import Rows
 from nearkin.metrics.inner_product import InnerProductSpace
 from nearkin.metrics.space import NormSpace, Space
-from nearkin.simd.across import lane_sum
+from nearkin.simd.across import columns_of, lane_sum
 from nearkin.simd.byte_ops import (
     DIFFERENCE_LANES,
     DIFFERENCE_WORD,
@@ -60,6 +60,7 @@ from nearkin.simd.loads import (
     load,
     load_column,
     load_fields,
+    load_words,
     prefetch,
     round_up,
     store,
@@ -173,16 +174,31 @@ class ApproxCodes(Codes):
         """Give the sum of a row's `width` codes, each less the offset."""
         return np.float32(self.row_stats[row, BIAS] / OFFSET - OFFSET * width // 2)
 
-    def write_panel(self, first: int, panels: Words, panel_stats: Floats32, slot: int) -> None:
-        """Make a panel for tiles from the rows from `first` on, with their steps and squares."""
+    def write_panel(self, first: int, panels: Words, slot: int) -> None:
+        """Make a panel for tiles from the rows from `first` on."""
         transpose_panel(self.packed_codes, first, 0, panels, slot)
+
+    def write_products(self, first: int, query: Words, products: Words) -> None:
+        """Multiply the rows of a panel by one query's signed bytes, with no need of the panel."""
+        for row in range(0, minimum(PANEL_ROWS, len(self.row_stats) - first), FLOAT32_LANES):
+            by_row = filled(np.int32(0), FLOAT32_LANES, FLOAT32_LANES)
+            for word in range(0, query.shape[1], FLOAT32_LANES):
+                rows = load_words(self.packed_codes, first + row, None, 4 * word, query)
+                by_row = add_byte_products(by_row, rows, load(query, word, FLOAT32_LANES))
+            sums = filled(np.int32(0), 1, FLOAT32_LANES)
+            for column in columns_of(by_row):
+                sums = sums + column
+            store(products, row, sums)
+
+    def write_stats(self, first: int, panel_stats: Floats32, slot: int) -> None:
+        """Write the steps and the squares of the rows of a panel."""
         for row in range(0, minimum(PANEL_ROWS, len(self.row_stats) - first), FLOAT32_LANES):
             stats = load_fields(self.row_stats, first + row, N_STATS, FLOAT32_LANES)
             store(panel_stats, 2 * slot * PANEL_ROWS + row, stats[STEP])
             store(panel_stats, (2 * slot + 1) * PANEL_ROWS + row, stats[SQUARE])
 
     def prefetch_panel(self, first: int) -> None:
-        """Start bringing what `write_panel` reads into the cache."""
+        """Start bringing the rows of a panel into the cache."""
         prefetch_rows(self.packed_codes, first, PANEL_ROWS)
         prefetch_rows(self.row_stats, first, PANEL_ROWS)
 

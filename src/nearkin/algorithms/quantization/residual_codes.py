@@ -20,10 +20,11 @@ from nearkin.algorithms.quantization.approx_codes import OFFSET, ApproxCodes, Wo
 from nearkin.algorithms.quantization.codes import SQUARE, STEP
 from nearkin.algorithms.quantization.dot_codes import PANEL_ROWS
 from nearkin.simd.across import lane_sum
+from nearkin.simd.byte_ops import add_byte_products
 from nearkin.simd.compiler import inlined, kernel, record
 from nearkin.simd.cpu import CACHE_LINE
 from nearkin.simd.lanes import Lanes, convert, filled, maximum, minimum
-from nearkin.simd.loads import aligned_zeros, load, prefetch, store, store_bytes
+from nearkin.simd.loads import aligned_zeros, load, load_column, prefetch, store, store_bytes
 
 WIDTH_MULTIPLE = 32  # So many values fill whole words, whatever their bits.
 # By bits, for a Gaussian of variance 1: the best step, and its mean squared error (Max, 1960).
@@ -63,7 +64,7 @@ class ResidualCodes(NamedTuple):
         """The number of values in a code."""
         return 32 * len(self.words) // self.bits
 
-    def write_panel(self, first: int, panels: Words, panel_stats: Floats32, slot: int) -> None:
+    def write_panel(self, first: int, panels: Words, slot: int) -> None:
         stride = self.words.shape[1]
         mask = ((1 << self.bits) - 1) * 0x01010101
         at = slot * panels.shape[1] * PANEL_ROWS
@@ -72,6 +73,21 @@ class ResidualCodes(NamedTuple):
             for shift in range(0, 8, self.bits):
                 store(panels, at, (fields >> shift) & mask)
                 at += PANEL_ROWS
+
+    def write_products(self, first: int, query: Words, products: Words) -> None:
+        stride = self.words.shape[1]
+        mask = ((1 << self.bits) - 1) * 0x01010101
+        dots, at = filled(np.int32(0), 1, PANEL_ROWS), 0
+        for word in range(self.words.shape[0]):
+            fields = load(self.words, word * stride + first, PANEL_ROWS)
+            for shift in range(0, 8, self.bits):
+                own = load_column(query, at, 0, dots)
+                dots = add_byte_products(dots, (fields >> shift) & mask, own)
+                at += 1
+        store(products, 0, dots)
+
+    def write_stats(self, first: int, panel_stats: Floats32, slot: int) -> None:
+        stride = self.words.shape[1]
         for stat in range(2):
             values = load(self.node_stats, stat * stride + first, PANEL_ROWS)
             store(panel_stats, (2 * slot + stat) * PANEL_ROWS, values)
