@@ -21,6 +21,7 @@ _MAX_SCALAR_MASK = 16  # So few ids are tested quicker one by one than 64 are as
 # Shifting a sorted list has no unpredictable branch, which beats a heap up to about this size.
 MAX_SORTED_LIST = 256
 _MAX_SHORT_LIST = 2 * LIST_LANES  # Shifting all of it is quicker than finding its end.
+_MIN_LONG_LIST = 8 * LIST_LANES  # From here on, finding where to start pays too.
 
 
 @record
@@ -93,7 +94,11 @@ class Collector(NamedTuple):
             width = capacity  # Less the vectors that stay empty.
             while width > _MAX_SHORT_LIST and rows[query, width - LIST_LANES - 1] == NO_ROW:
                 width -= LIST_LANES
-            for at in range(query * capacity, query * capacity + width, LIST_LANES):
+            start = 0  # After the vectors that are nearer throughout.
+            if width >= _MIN_LONG_LIST:
+                for last in range(LIST_LANES - 1, width - 1, LIST_LANES):
+                    start += LIST_LANES * (distances[query, np.uint64(last)] < distance)
+            for at in range(query * capacity + start, query * capacity + width, LIST_LANES):
                 old_distances = load(distances, at, LIST_LANES)
                 old_rows = load(rows, at, LIST_LANES)
                 before = shift_in(last_distances, old_distances)
