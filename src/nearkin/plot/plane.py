@@ -77,7 +77,7 @@ class Plane(NamedTuple):
     projection: PCA | None  # None if the rows had two numeric columns.
 
     @classmethod
-    def from_data(cls, X: TableLike, y: TargetsLike, max_rows: int = _MAX_POINTS) -> "Plane":
+    def from_data(cls, X: TableLike, y: TargetsLike, max_rows: int | None = _MAX_POINTS) -> "Plane":
         """Sample the rows. Take two columns of numbers as they are, and project anything else."""
         columns = _two_numeric_columns(X)
         if columns is not None:
@@ -216,7 +216,7 @@ def decision_regions(
     >>> [ax.get_title() for ax in axes]
     ['k = 1', 'logistic regression']
     """
-    whole = Plane.from_data(X, y, np.shape(X)[0])
+    whole = Plane.from_data(X, y, max_rows=None)
     plane = whole.part(slice(_MAX_POINTS))
     models = {
         f"k = {k}": KNeighborsClassifier(k, metric=metric, tie_break="nearest")
@@ -317,7 +317,7 @@ def neighborhood(
     if hasattr(X, "columns") and np.shape(X)[1:] != (2,):
         X = np.asarray(X)  # A data frame would be standardised, and the query would not.
     ax = get_axes(ax, (4.5, 4.2))
-    whole = Plane.from_data(X, y, np.shape(X)[0])
+    whole = Plane.from_data(X, y, max_rows=None)
     point = whole.project(query)
     index = Index(whole.points, metric, metric_params)
     distances, ids = (part[0] for part in index.search([point], k))
