@@ -7,14 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.exceptions import NotFittedError
 
 from nearkin._utils.arrays import Positions
 from nearkin.auto.ensemble import Ensemble
 from nearkin.auto.metric.embedding import Softmax
 from nearkin.auto.output import Output
 from nearkin.auto.tuning.cases import CASE_NAMES, FAMILIAR
-from nearkin.estimators.protocols import TrainingData
+from nearkin.estimators.protocols import TrainingData, not_fitted_error
 from nearkin.tables.kinds import USED_KINDS
 
 _MAX_NAMED_ROWS = 10
@@ -30,10 +29,7 @@ class AutoAttributes:
     def _fitted(self) -> tuple[Output, ...]:
         outputs = self._outputs
         if outputs is None:
-            raise NotFittedError(
-                f"This {type(self).__name__} instance is not fitted yet. Call 'fit' with "
-                "appropriate arguments before using this estimator."
-            )
+            raise not_fitted_error(self)
         return outputs
 
     def _output(self, number: int = 0) -> Output:

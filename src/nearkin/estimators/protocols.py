@@ -4,10 +4,19 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
+from sklearn.exceptions import NotFittedError
 
 from nearkin._utils.arrays import TableLike
 from nearkin.explain.explanation import Explanations
 from nearkin.tables.schema import Schema
+
+
+def not_fitted_error(estimator: object) -> NotFittedError:
+    """Give the error of an estimator that is used before `fit`, in scikit-learn's words."""
+    return NotFittedError(
+        f"This {type(estimator).__name__} instance is not fitted yet. Call 'fit' with "
+        "appropriate arguments before using this estimator."
+    )
 
 
 @runtime_checkable

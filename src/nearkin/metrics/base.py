@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import DenseRows
 from nearkin.simd.across import columns_of, lane
-from nearkin.simd.compiler import record
+from nearkin.simd.compiler import inlined, record
 from nearkin.simd.cpu import REGISTER_BYTES
 from nearkin.simd.lanes import Lanes, convert, filled, minimum
 from nearkin.simd.loads import cell, load, load_square
@@ -32,6 +32,12 @@ class Precision(NamedTuple):
 
 FLOAT32 = Precision(2.0**-24, 2.0**-126)
 FLOAT64 = Precision(2.0**-53, 2.0**-1022)
+
+
+@inlined
+def sum_error(n_terms: int, precision: Precision) -> float:
+    """Bound the relative error of a sum of non-negative terms (Higham, 4.2), with room to spare."""
+    return 4.0 * (n_terms + 8) * precision.unit
 
 
 class Pairs(NamedTuple):
@@ -156,7 +162,7 @@ class Metric(_Parameters):
 
     def error_factor(self, n_columns: int, precision: Precision) -> float:
         """Return a factor that covers the relative error of a filter sum and of a distance."""
-        return 1.0 + 4.0 * (n_columns + 8) * precision.unit
+        return 1.0 + sum_error(n_columns, precision)
 
 
 @record

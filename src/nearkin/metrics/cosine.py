@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from nearkin.metrics.base import PAIRS_AT_ONCE, Pairs, Queries, Rows
+from nearkin.metrics.base import FLOAT64, PAIRS_AT_ONCE, Pairs, Queries, Rows, sum_error
 from nearkin.metrics.norms import Euclidean
 from nearkin.simd.across import columns_of, lane
 from nearkin.simd.compiler import inlined, record
@@ -18,7 +18,7 @@ _MIN_SAFE, _MAX_SAFE = 2.0**-450, 2.0**450
 @inlined
 def cosine_error(n_columns: int) -> float:
     """Bound the absolute error of a reported cosine distance, and of scaling rows to length 1."""
-    return 4.0 * (n_columns + 8) * 2.0**-53
+    return sum_error(n_columns, FLOAT64)
 
 
 @inlined

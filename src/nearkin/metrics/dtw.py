@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nearkin._utils.arrays import CheckedRows, Floats, RowsLike
-from nearkin.metrics.base import FLOAT64, MAX_FLOAT, MIN_SAFE_TOTAL, Metric, Queries
+from nearkin.metrics.base import FLOAT64, MAX_FLOAT, MIN_SAFE_TOTAL, Metric, Queries, sum_error
 from nearkin.metrics.padded_series import as_rectangle, check_padding, without_padding
 from nearkin.metrics.space import Space
 from nearkin.simd.across import row_bits
@@ -26,7 +26,6 @@ from nearkin.simd.loads import aligned_zeros, load, round_up, store
 WARP_LANES = 16
 UNLIMITED = 1 << 40  # In steps.
 
-_UNIT_ROUNDOFF = FLOAT64.unit
 _PRUNING_INTERVAL = 4  # Pruning at every step loses more to mispredicted branches than it saves.
 # A total below `MIN_SAFE_TOTAL` is computed again from differences that are this much larger.
 _RESCALE = 2.0**600
@@ -80,7 +79,7 @@ def cost_limit(distance: float, n_steps: int) -> float:
 
     The margin covers the rounding of that cost and of any lower bound that sums the same terms.
     """
-    margin = 1.0 + 4.0 * (n_steps + 8) * _UNIT_ROUNDOFF
+    margin = 1.0 + sum_error(n_steps, FLOAT64)
     return minimum(maximum(distance * distance, MIN_SAFE_TOTAL) * margin, MAX_FLOAT)
 
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from nearkin._utils.arrays import Floats
 from nearkin.algorithms.base import Step
-from nearkin.index import DenseBuffer, PreparedCall
+from nearkin.index import DenseBuffer, Neighborhoods, PreparedCall
 from nearkin.predict.averages import AVERAGE_KERNELS
 from nearkin.predict.neighbor_targets import NeighborTargets
 from nearkin.predict.predict import PredictParams
@@ -121,6 +121,14 @@ def _look_up_targets(
                 neighbors.sample_weight[query, entry] = sample_weight[slot]
 
 
+def target_buffers(found: Neighborhoods) -> NeighborTargets:
+    """Allocate the weights and targets that steps fill in for the entries of a search."""
+    weights, targets, sample_weight = np.zeros((3, *found.entries.shape))
+    return NeighborTargets(
+        found.counts, found.entries, found.distances, weights, targets, sample_weight
+    )
+
+
 def look_up_step(training_set: TrainingSet, neighbors: NeighborTargets) -> Step:
     """Give the step that fills in the targets and sample weights of the entries."""
     store = training_set.store
@@ -141,10 +149,8 @@ def prepare_prediction(
     if search is None:
         return None
     found, ranked, steps = search
-    weights, targets, sample_weight = np.zeros((3, *found.entries.shape))
-    neighbors = NeighborTargets(
-        found.counts, found.entries, found.distances, weights, targets, sample_weight
-    )
+    neighbors = target_buffers(found)
+    weights = neighbors.weights
     rank_weights = np.empty(ranked.shape)
     steps += [
         look_up_step(training_set, neighbors),

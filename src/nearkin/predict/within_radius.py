@@ -15,9 +15,8 @@ from nearkin._utils.threads import balanced_blocks, map_each
 from nearkin.algorithms.base import as_float64
 from nearkin.index import DenseBuffer
 from nearkin.metrics.base import Queries
-from nearkin.predict.neighbor_targets import NeighborTargets
 from nearkin.predict.predict import PredictParams
-from nearkin.predict.prepared import aggregate_step, look_up_step
+from nearkin.predict.prepared import aggregate_step, look_up_step, target_buffers
 from nearkin.predict.training_set import TrainingSet
 from nearkin.predict.weights import distance_power, fill_radius_weights
 from nearkin.simd.chain import Chain, run_chain_at
@@ -60,12 +59,14 @@ def predict_within_radius(
         if search is None:
             return False
         found, steps = search
-        weights, targets, sample_weight = np.empty((3, *found.entries.shape))
-        neighbors = NeighborTargets(
-            found.counts, found.entries, found.distances, weights, targets, sample_weight
-        )
+        neighbors = target_buffers(found)
         weigh = partial(
-            fill_radius_weights, found.distances, found.sizes, found.counts, power, weights
+            fill_radius_weights,
+            found.distances,
+            found.sizes,
+            found.counts,
+            power,
+            neighbors.weights,
         )
         output, aggregate = aggregate_step(
             neighbors,

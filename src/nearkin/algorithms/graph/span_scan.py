@@ -128,8 +128,8 @@ def _fill_tile(
         )
         for word in range(0, stride, FLOAT32_LANES):
             words = load(query_codes.packed_codes, query * stride + word, FLOAT32_LANES)
-            counts = lane_numbers(FLOAT32_LANES) < formula.depth - word
-            signed = where(counts, (words + _TO_SIGNED) ^ _TOP_BITS, 0)
+            is_used = lane_numbers(FLOAT32_LANES) < formula.depth - word
+            signed = where(is_used, (words + _TO_SIGNED) ^ _TOP_BITS, 0)
             store(tile_codes, slot * stride + word, signed)
         tile_stats[slot, STEP] = stats[query, STEP]
         square = score_of(probes[query, column]) if formula.is_residual else stats[query, SQUARE]

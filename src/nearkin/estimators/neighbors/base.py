@@ -16,7 +16,6 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from scipy import sparse
 from sklearn.base import BaseEstimator
-from sklearn.exceptions import NotFittedError
 from sklearn.utils import Tags
 from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import validate_data
@@ -24,6 +23,7 @@ from sklearn.utils.validation import validate_data
 from nearkin._utils.arrays import CheckedRows, Floats, Ids, RowsLike, TargetsLike, check_count
 from nearkin._utils.threads import ProcessLock
 from nearkin.algorithms.config import SearchParams, search_params_of
+from nearkin.estimators.protocols import not_fitted_error
 from nearkin.estimators.trees import BinaryTree, rows_and_metric
 from nearkin.index import FrozenIndex, LeaveOneOutIds
 from nearkin.metrics import allows_nan
@@ -194,10 +194,7 @@ class NeighborsBase(SearchParams, BaseEstimator):
     def _fitted(self) -> TrainingSet:
         training_set = self._training_set
         if training_set is None:
-            raise NotFittedError(
-                f"This {type(self).__name__} instance is not fitted yet. Call 'fit' with "
-                "appropriate arguments before using this estimator."
-            )
+            raise not_fitted_error(self)
         return training_set
 
     def _check_column_names(self, X: RowsLike) -> None:
