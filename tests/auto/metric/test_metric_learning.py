@@ -60,7 +60,7 @@ def test_the_gradient_equals_finite_differences(p, is_regression):
         np.testing.assert_allclose(gradient, expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("n_sparse", [30, 700], ids=["direct", "iterative"])
+@pytest.mark.parametrize("n_sparse", [30, 700, 1100], ids=["primal", "dual", "iterative"])
 def test_masked_ridges_equal_scikit_learns(n_sparse):
     rng = np.random.default_rng(0)
     dense_part = rng.normal(2, 1, (200, 6))

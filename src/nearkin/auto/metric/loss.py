@@ -17,6 +17,7 @@ from nearkin._utils.arrays import Floats32, Positions
 from nearkin._utils.linear_algebra import euclidean_backward
 from nearkin.simd.across import lane_min, lane_sum
 from nearkin.simd.compiler import inlined, kernel
+from nearkin.simd.cpu import FLOAT32_LANES, TILE_REGISTERS
 from nearkin.simd.lanes import (
     Lanes,
     absolute,
@@ -33,6 +34,7 @@ from nearkin.simd.loads import load, load_column, store
 # The numbers of queries and of references are multiples of these.
 QUERY_TILE = 4
 REFERENCE_TILE = 32
+_TOTALS_WIDTH = TILE_REGISTERS * FLOAT32_LANES // 2  # Any more totals would spill.
 
 _MIN_SQUARED_DISTANCE = np.float32(1e-2)  # Below this, the square root is too steep.
 _PROBABILITY_OFFSET = 0.02  # Added inside the log, to bound the gradient of a mislabelled row.
@@ -46,12 +48,12 @@ def _capped_manhattan(
 ) -> None:
     """Add up each pair's absolute differences, none of which counts for more than its cap."""
     n_queries, n_references = distances.shape
-    for first in range(0, n_references, REFERENCE_TILE):
+    for first in range(0, n_references, _TOTALS_WIDTH):
         for query in range(0, n_queries, QUERY_TILE):
-            totals = filled(np.float32(0), QUERY_TILE, REFERENCE_TILE)
+            totals = filled(np.float32(0), QUERY_TILE, _TOTALS_WIDTH)
             for coordinate in range(queries.shape[0]):
                 own = load_column(queries, coordinate * n_queries + query, 1, QUERY_TILE)
-                others = load(references, coordinate * n_references + first, REFERENCE_TILE)
+                others = load(references, coordinate * n_references + first, _TOTALS_WIDTH)
                 totals = totals + minimum(absolute(others - own), caps[coordinate])
             store(distances, query * n_references + first, totals, n_references)
 

@@ -40,10 +40,14 @@ def _solve_directly(
             continue
         rows, own = design[is_used], targets[is_used][:, fits]
         rows -= rows.mean(axis=0, dtype=np.float64).astype(rows.dtype)
-        gram, products = (rows.T @ rows).astype(np.float64), rows.T @ (own - own.mean(axis=0))
+        own = own - own.mean(axis=0)
+        is_dual = len(rows) < rows.shape[1]  # The dual form has an unknown for each row.
+        gram, products = (rows @ rows.T, own) if is_dual else (rows.T @ rows, rows.T @ own)
+        gram = gram.astype(np.float64)
         for penalty in np.unique(penalties[fits]):
             is_own = penalties[fits] == penalty
-            coefficients[:, fits[is_own]] = solve_ridge(gram, products[:, is_own], penalty)
+            solution = solve_ridge(gram, products[:, is_own], penalty)
+            coefficients[:, fits[is_own]] = rows.T @ solution if is_dual else solution
     return coefficients
 
 
