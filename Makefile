@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+ARM_MARKER ?= simd
 RUN := $(VENV)/bin/python
 
 .PHONY: demo test test-sklearn test-libraries test-gpu test-bounds test-x86 test-arm lint bench docs figures clean
@@ -37,7 +38,7 @@ test-x86: $(VENV)/.has-test
 
 # On an Arm CPU if this is one, and otherwise under QEMU.
 test-arm: $(VENV)/.has-test
-	.ci/test-arm $(RUN) $(VENV)/arm
+	.ci/test-arm $(RUN) $(VENV)/arm $(ARM_MARKER)
 
 lint: $(VENV)/.has-lint
 	$(RUN) -m ruff check .
