@@ -48,6 +48,7 @@ def fit(run):
         (["no", "no", "yes"], ["true=4"], {"yes": 4}),
     ],
 )
+@pytest.mark.usefixtures("quick_tuning", "short_curves")
 def test_a_class_is_named_as_in_a_file(fit, labels, typed, costs):
     flags = [part for one in typed for part in ("--cost", one)]
     fit(labels, *flags, "--no-score", "--task", "classification")
@@ -76,6 +77,7 @@ def test_an_amount_has_no_costs(fit):
     )
 
 
+@pytest.mark.usefixtures("quick_tuning", "short_curves")
 def test_the_summary_and_the_report_give_the_costs(fit, tmp_path):
     out = fit(["good", "fair", "<b>bad"], "--cost", "<b>bad=10", "--report", "page.html")
     assert "Missing a row costs 10 for <b>bad, 1 for fair, 1 for good." in out

@@ -24,6 +24,7 @@ def wrong_rows(tmp_path, monkeypatch):
     return [17, 250]
 
 
+@pytest.mark.usefixtures("quick_tuning", "short_curves")
 def test_the_suspects_are_written_with_their_ids_and_lines(wrong_rows, capsys):
     assert main([*COMMAND, "suspects.csv"]) == 0
     suspects = pd.read_csv("suspects.csv")
@@ -34,6 +35,7 @@ def test_the_suspects_are_written_with_their_ids_and_lines(wrong_rows, capsys):
     assert f"Wrote {len(suspects)} rows to suspects.csv." in capsys.readouterr().out
 
 
+@pytest.mark.usefixtures("quick_tuning", "short_curves")
 def test_json_stays_one_document_beside_the_file(wrong_rows, capsys):
     assert main([*COMMAND, "suspects.parquet", "--json"]) == 0
     rows = json.loads(capsys.readouterr().out)["suspect_labels"]["rows"]

@@ -37,6 +37,7 @@ def column(output, name):
     return [row[name] for row in csv.DictReader(io.StringIO(output.out))]
 
 
+@pytest.mark.usefixtures("quick_tuning", "short_curves")
 def test_a_model_remembers_its_files_decimal_mark_and_names(run):
     lines = [f"{size:,};{size // 100}.5".translate(str.maketrans(",.", ".,")) for size in SIZES]
     fitted = run("fit - --target price -k 1", "\n".join(["area;price", *lines]))
@@ -63,6 +64,7 @@ def test_a_model_remembers_its_files_encoding(run, tmp_path):
         assert float(*column(output, "prediction")) == pytest.approx(905.5)
 
 
+@pytest.mark.usefixtures("quick_tuning", "short_curves")
 def test_declared_levels_that_differ_in_case_stay_apart(run, tmp_path):
     header = "@relation r\n@attribute code {aB,Ab}\n@attribute v real\n@data\n"
     assert column(run("impute - -k 1", header + "aB,1.5\nAb,9.5\nAb,?\n"), "v")[2] == "9.5"
@@ -107,6 +109,7 @@ def test_word_vectors_are_compared_by_their_numbers(run):
     assert list(map(float, column(output, "distance"))) == [1, 2, 1, 2]
 
 
+@pytest.mark.usefixtures("quick_tuning", "short_curves")
 def test_a_target_by_position_in_a_file_without_a_header(run):
     text = "".join(f"{'big' if size > 5000 else 'small'},{size}\n" for size in SIZES)
     summary = json.loads(run("fit - --target -2 --json", text).out)
@@ -121,6 +124,7 @@ def test_a_target_by_position_in_a_file_without_a_header(run):
     )
 
 
+@pytest.mark.usefixtures("quick_tuning", "short_curves")
 def test_libsvm_through_every_command(run, tmp_path):
     lines = [f"{2 * (row % 2) - 1:+} {1 + row % 2}:{1 + row / 100} 900:1\n" for row in range(40)]
     (tmp_path / "rows").write_text("".join(lines))

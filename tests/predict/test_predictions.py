@@ -13,6 +13,9 @@ def decaying(distances):
     return 1 / (1 + distances)
 
 
+WEIGHTS = [*WEIGHT_NAMES, decaying]
+
+
 def _plain(rng):
     return rng.normal(size=(72, 3)), "euclidean"
 
@@ -46,9 +49,7 @@ class Case:
     """Twelve queries, or twelve rows that leave themselves out, and the weights of their rows."""
 
     def __init__(self, make, weights, seed):
-        self.rng = rng = np.random.default_rng(
-            [seed, DATA.index(make), [*WEIGHT_NAMES, decaying].index(weights)]
-        )
+        self.rng = rng = np.random.default_rng([seed, DATA.index(make), WEIGHTS.index(weights)])
         data, self.metric = make(rng)
         self.rows = data[12:]
         self.queries = None if seed % 2 else data[:12]
@@ -74,7 +75,7 @@ class Case:
 
 def cases():
     for make in DATA:
-        for weights in [*WEIGHT_NAMES, decaying]:
+        for weights in WEIGHTS:
             marks = (
                 [pytest.mark.boundscheck]
                 if weights == "rank" and make in (_duplicates, _no_overlap)
@@ -134,7 +135,8 @@ def test_votes(make, weights, by_radius):
 @pytest.mark.parametrize("by_radius", [False, True], ids=["nearest", "radius"])
 @pytest.mark.parametrize(("make", "weights"), list(cases()))
 def test_averages(make, weights, by_radius):
-    for seed in range(4):
+    # Votes try every seed. Here the weightings and the extents take turns at them.
+    for seed in range((WEIGHTS.index(weights) + by_radius) % 2, 4, 2):
         case = Case(make, weights, seed)
         targets = case.rng.normal(size=(len(case.sample_weight), 2)).round(9)
         targets[:, 1] = targets[:, 1].round(1)

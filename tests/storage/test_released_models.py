@@ -184,26 +184,34 @@ def test_the_table_has_every_parameter_of_an_estimator(name):
     assert set(class_of(name)().get_params()) == keys
 
 
-@for_each_released(".nk", SAVED)
-def test_a_key_too_many_or_too_few_is_refused(path, tmp_path):
-    document, arrays = container.read(path)
-    path = tmp_path / "changed.nk"
-
+def assert_keys_are_checked(document, arrays, class_name, state, path):
     def assert_refused(message):
         container.write(path, document, arrays)
         with pytest.raises(nk.ModelFileError, match=message):
             nk.load(path)
 
-    for class_name, state in dict(stored_objects(document)).items():
-        state["stray"] = 1
-        assert_refused(f"{class_name} has the unknown key 'stray'")
-        del state["stray"]
-        entry = IN_FILES[class_name]
-        required = [key for key in state if key not in [*entry.defaults, *entry.optional.split()]]
-        for key in required[:1] + required[-1:]:
-            value = state.pop(key)
-            assert_refused(f"{class_name} lacks the key '{key}'")
-            state[key] = value
+    state["stray"] = 1
+    assert_refused(f"{class_name} has the unknown key 'stray'")
+    del state["stray"]
+    entry = IN_FILES[class_name]
+    required = [key for key in state if key not in [*entry.defaults, *entry.optional.split()]]
+    for key in required[:1] + required[-1:]:
+        value = state.pop(key)
+        assert_refused(f"{class_name} lacks the key '{key}'")
+        state[key] = value
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+def test_a_key_too_many_or_too_few_is_refused(folder, tmp_path):
+    paths = [folder / f"{name}.nk" for name in EXPECTED[folder] if name in SAVED]
+    checked = set()
+    for path in sorted(paths, key=lambda path: path.stat().st_size):
+        document, arrays = container.read(path)
+        for class_name, state in dict(stored_objects(document)).items():
+            if class_name not in checked:
+                checked.add(class_name)
+                assert_keys_are_checked(document, arrays, class_name, state, tmp_path / "new.nk")
+    assert checked
 
 
 def test_an_unknown_class_is_refused(tmp_path):

@@ -8,6 +8,8 @@ import numpy as np
 from scipy import sparse
 
 SET_METRICS = ("jaccard", "dice", "rogerstanimoto", "russellrao", "sokalsneath", "yule")
+# A column of zeros adds nothing to these.
+_SKIP_ZEROS = ("euclidean", "sqeuclidean", "manhattan", "cosine", "inner_product", "jaccard")
 
 
 def dense(rows):
@@ -17,8 +19,8 @@ def dense(rows):
 def _column_sum(term, queries, rows):
     """Add a term up over the columns, from the first to the last."""
     total = np.zeros((len(queries), len(rows)))
-    for column in range(rows.shape[1]):
-        total = total + term(rows[None, :, column], queries[:, None, column], column)
+    for column, values in enumerate(np.ascontiguousarray(rows.T)):
+        total += term(values[None], queries[:, None, column], column)
     return total
 
 
@@ -47,10 +49,10 @@ def _set_distance(metric, queries, rows):
     left = (queries != 0).astype(float)
     right = (rows != 0).astype(float)
     both = left @ right.T
-    neither = (1 - left) @ (1 - right).T
-    first = left @ (1 - right).T
-    second = (1 - left) @ right.T
+    first = left.sum(axis=1)[:, None] - both
+    second = right.sum(axis=1) - both
     one = first + second
+    neither = rows.shape[1] - one - both
     return _ratio(
         *{
             "jaccard": (one, one + both),
@@ -80,6 +82,9 @@ def _haversine(a, b, degrees=False, radius=1.0):
 
 def distances(queries, rows, metric="euclidean", **parameters):
     """Give the whole distance matrix."""
+    if metric in _SKIP_ZEROS and sparse.issparse(queries) and sparse.issparse(rows):
+        used = np.union1d(queries.nonzero()[1], rows.nonzero()[1])
+        queries, rows = queries.tocsr()[:, used], rows.tocsr()[:, used]
     queries = dense(queries)
     rows = dense(rows)
     n_columns = rows.shape[1]

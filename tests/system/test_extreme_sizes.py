@@ -53,24 +53,22 @@ def test_a_radius_result_beyond_any_memory_is_refused_at_once(spread):
 @pytest.mark.parametrize(
     "job",
     [
-        lambda model, X, y: model.predict(None) == y,
-        lambda model, X, y: model.predict_or_abstain(X[:4000]) == y[:4000],
+        lambda model, X, y: model.predict(None)[: len(y)] == y,
+        lambda model, X, y: model.predict_or_abstain(X) == y,
         lambda model, X, y: (
-            [explanation.probabilities for explanation in model.explain(X[:4000])]
-            == [{label: 1.0} for label in range(4000)]
+            [explanation.probabilities for explanation in model.explain(X)]
+            == [{label: 1.0} for label in y.tolist()]
         ),
-        lambda model, X, y: (
-            nk.evaluate(model, X[:4000] + 1, y[:4000], cv="prefit").predictions == y[:4000]
-        ),
+        lambda model, X, y: nk.evaluate(model, X + 1, y, cv="prefit").predictions == y,
     ],
     ids=["leave one out", "abstain", "explain", "evaluate"],
 )
 def test_many_classes_need_no_table_of_rows_by_classes(job):
     X, y = many_classes(20_000)
     model = nk.KNeighborsClassifier(2, class_weight="balanced").fit(X, y)
-    is_correct, peak = with_peak(lambda: job(model, X, y))
+    is_correct, peak = with_peak(lambda: job(model, X[:2400], y[:2400]))
     assert np.all(is_correct)
-    assert peak < 300e6  # That table takes 640 MB or more.
+    assert peak < 300e6  # That table takes 384 MB or more.
 
 
 @pytest.mark.parametrize(

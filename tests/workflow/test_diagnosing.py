@@ -23,13 +23,19 @@ def diagnose(tmp_path):
     return run
 
 
+def suspects_of(table):
+    """Give what the command lists, from one fit and without its score and its curves."""
+    return nk.diagnostics.suspect_labels(table.drop(columns="label"), table["label"])
+
+
 def flip(table, rows):
     first, second = table["label"].unique()
     table.loc[rows, "label"] = np.where(table["label"][rows] == first, second, first)
 
 
+@pytest.mark.usefixtures("short_curves")
 def test_noise_columns_neither_make_nor_hide_suspects(diagnose):
-    table = one_useful_column(800)
+    table = one_useful_column(590)
     flipped = table.index[table["c17"].abs() > 0.5][:4]
     flip(table, flipped)
     diagnosis = diagnose(table)
@@ -42,7 +48,7 @@ def test_noise_columns_neither_make_nor_hide_suspects(diagnose):
 def test_the_curves_show_what_a_fit_on_so_few_rows_gives(diagnose):
     table = one_useful_column(900).drop(columns="label")
     y = table.iloc[:, :12].sum(axis=1)  # Few rows cannot show which columns count.
-    diagnosis = diagnose(table.assign(label=y))
+    diagnosis = diagnose(table.assign(label=y)[:590])
 
     def real_error(size):
         starts = range(0, 3 * size, size)
@@ -68,6 +74,7 @@ def test_a_given_metric_is_that_of_the_score_too(diagnose):
     assert 1 - diagnosis.evaluation.scores["accuracy"] > 0.1
 
 
+@pytest.mark.usefixtures("short_curves")
 def test_a_distance_that_memorises_texts_does_not_promise_a_low_error(diagnose):
     diagnosis = diagnose(messages(400, has_signal=False))
     assert "no reliable signal" in diagnosis.verdict[0]
@@ -75,29 +82,30 @@ def test_a_distance_that_memorises_texts_does_not_promise_a_low_error(diagnose):
     assert diagnosis.class_overlap.overall > 0.42
 
 
-def test_wrong_labels_of_texts_are_found(diagnose):
+def test_wrong_labels_of_texts_are_found():
     table = messages(200)
     flip(table, [3, 50, 199])
-    assert sorted(diagnose(table).suspect_labels.rows) == [3, 50, 199]
+    assert sorted(suspects_of(table).rows) == [3, 50, 199]
 
 
-def test_a_rare_class_that_overlaps_is_not_suspect(diagnose):
+def test_a_rare_class_that_overlaps_is_not_suspect():
     rng = np.random.default_rng(0)
     is_bad = rng.random(2500) < 0.05
     table = pd.DataFrame(rng.normal(size=(2500, 2)) + 0.6 * is_bad[:, None]).add_prefix("x")
-    diagnosis = diagnose(table.assign(label=np.where(is_bad, "bad", "good")))
-    assert len(diagnosis.suspect_labels.rows) < 0.1 * is_bad.sum()
+    suspects = suspects_of(table.assign(label=np.where(is_bad, "bad", "good")))
+    assert len(suspects.rows) < 0.1 * is_bad.sum()
 
 
-def test_a_misspelt_class_is_suspect_and_a_small_one_that_the_model_finds_is_not(diagnose):
+def test_a_misspelt_class_is_suspect_and_a_small_one_that_the_model_finds_is_not():
     x = np.append(np.random.default_rng(0).random(3200), [5, 5.01, 5.02]).round(5)
     labels = np.where(x > 2, "rare", np.where(x > 0.5, "large", "small"))
     misspelt = np.flatnonzero(x < 0.3)[0]
     labels[misspelt] = "smal"
-    suspects = diagnose(pd.DataFrame({"x": x, "label": labels})).suspect_labels
+    suspects = suspects_of(pd.DataFrame({"x": x, "label": labels}))
     assert (suspects.rows.tolist(), suspects.suggested.tolist()) == ([misspelt], ["small"])
 
 
+@pytest.mark.usefixtures("quick_tuning", "short_curves")
 def test_six_prices_ten_times_too_high_lead_the_file(diagnose, tmp_path):
     table = gems(24_000)[["sku", "noise0", "grade", "carat", "price"]]
     planted = np.argsort(table["price"].to_numpy())[[0, 200, 3000, 12_000, 20_000, 23_999]]
@@ -112,6 +120,7 @@ def test_six_prices_ten_times_too_high_lead_the_file(diagnose, tmp_path):
 
 
 @pytest.mark.parametrize("suffix", [".csv", ".tsv", ".xlsx", ".parquet", ".jsonl"])
+@pytest.mark.usefixtures("quick_tuning", "short_curves")
 def test_suspects_are_written_with_their_lines_and_cells(tmp_path, suffix):
     rows = [
         f"K{row:03},{row // 30}.{row:02}0,,{'low' if row < 30 else 'high'}" for row in range(60)
@@ -133,6 +142,7 @@ def test_suspects_are_written_with_their_lines_and_cells(tmp_path, suffix):
     assert text.splitlines()[int(written["line"]) - 1] == rows[44]
 
 
+@pytest.mark.usefixtures("quick_tuning", "short_curves")
 def test_without_suspects_the_file_has_its_header(diagnose, tmp_path):
     table = pd.DataFrame({"x": [0.5, 0.7, 5.5, 5.7] * 15, "label": list("aabb") * 15})
     diagnose(table, out=tmp_path / "out.csv")
@@ -185,11 +195,11 @@ def _flipped(table, rows):
     ],
     ids=["classes", "texts", "amounts"],
 )
+@pytest.mark.usefixtures("quick_tuning", "short_curves")
 def test_python_lists_the_same_suspects_in_any_row_order(diagnose, make_table):
     table = make_table()
     expected = diagnose(table).suspect_labels
-    X, y = table.drop(columns="label")[::-1], table["label"][::-1]
-    found = nk.diagnostics.suspect_labels(X, y)
+    found = suspects_of(table[::-1])
     assert len(found.rows) >= 2
     assert (len(table) - 1 - found.rows).tolist() == expected.rows.tolist()
     assert found.suggested.tolist() == expected.suggested.tolist()

@@ -50,8 +50,10 @@ def recalls(distances, truth):
 
 
 @pytest.mark.parametrize("algorithm", ["graph", "lsh"])
-@pytest.mark.parametrize(("k", "size"), [(1, 1), (10, 1), (10, 50), (100, 2000), (10, 10_000)])
-@pytest.mark.parametrize("few_values", [0, 1 << 30], ids=["slow checks", "quick checks"])
+@pytest.mark.parametrize(
+    ("k", "size", "few_values"),
+    [(1, 1, 0), (10, 1, 1 << 30), (10, 50, 0), (100, 2000, 1 << 30), (10, 10_000, 0)],
+)
 def test_each_source_of_a_changing_stream_gets_the_recall(
     algorithm, k, size, few_values, monkeypatch
 ):

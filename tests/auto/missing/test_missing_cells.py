@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import cache
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.metrics import log_loss
 
 import nearkin as nk
+from nearkin.auto import predict_with_interval
 
 TOWNS = [f"town {letter}{number}" for letter in "abcdef" for number in "uvwxyz"]
 GRADES = pd.CategoricalDtype(["low", "middle", "high"], ordered=True)
@@ -78,24 +80,26 @@ def classifier():
     return nk.AutoClassifier().fit(X, tiers(PRICES))
 
 
-@pytest.fixture(scope="module")
-def error_without_size():
-    return rmse(nk.AutoRegressor().fit(X.drop(columns="size"), PRICES).predict(QUERIES))
+@cache
+def error_without(column):
+    """Give the error of a model that never had a column."""
+    return rmse(nk.AutoRegressor().fit(X.drop(columns=column), PRICES).predict(QUERIES))
+
+
+def assert_is_unknown(model, column):
+    predictions, low, high = predict_with_interval(model, without(QUERIES, column), 0.9).T
+    assert rmse(predictions) < 1.15 * error_without(column)
+    assert np.mean((low <= TRUTH) & (high >= TRUTH)) > 0.87
 
 
 @pytest.mark.parametrize("column", X.columns)
 def test_a_missing_cell_of_any_kind_is_unknown(regressor, column):
-    reduced = nk.AutoRegressor().fit(X.drop(columns=column), PRICES)
-    queries = without(QUERIES, column)
-    assert rmse(regressor.predict(queries)) < 1.15 * rmse(reduced.predict(QUERIES))
-    assert coverage(regressor, queries) > 0.87
+    assert_is_unknown(regressor, column)
 
 
 @pytest.mark.parametrize("share", [0.01, 0.3])
-def test_so_it_is_if_fit_saw_some_by_chance(error_without_size, share):
-    model = nk.AutoRegressor().fit(blanked(X, share, 2, ["size"]), PRICES)
-    assert rmse(model.predict(without(QUERIES, "size"))) < 1.15 * error_without_size
-    assert coverage(model, without(QUERIES, "size")) > 0.87
+def test_so_it_is_if_fit_saw_some_by_chance(share):
+    assert_is_unknown(nk.AutoRegressor().fit(blanked(X, share, 2, ["size"]), PRICES), "size")
 
 
 def test_intervals_cover_when_a_fifth_of_the_cells_are_missing(regressor):
@@ -214,11 +218,11 @@ def test_similar_rows_are_found_by_the_cells_that_are_there(regressor):
     assert np.corrcoef(X["size"].to_numpy()[ids].mean(axis=1), QUERIES["size"])[0, 1] > 0.6
 
 
-def test_added_rows_with_gaps_do_not_pass_for_the_median(regressor, error_without_size):
+def test_added_rows_with_gaps_do_not_pass_for_the_median(regressor):
     more, prices = houses(500, 2)
     model = copy.copy(regressor).partial_fit(without(more, "size"), prices)
     assert rmse(model.predict(QUERIES)) < 1.03 * rmse(regressor.predict(QUERIES))
-    assert rmse(model.predict(without(QUERIES, "size"))) < 1.15 * error_without_size
+    assert rmse(model.predict(without(QUERIES, "size"))) < 1.15 * error_without("size")
     assert coverage(model, without(QUERIES, "size")) > 0.87
     assert_array_equal(model.kneighbors(without(more[:5], "size"), 1)[0], 0)
 
@@ -264,6 +268,7 @@ def test_a_learned_row_is_not_its_own_donor():
 
 @pytest.mark.parametrize("n_rows", [2, 3, 12])
 @pytest.mark.parametrize("columns", [[name] for name in X] + [list(X)], ids=str)
+@pytest.mark.usefixtures("quick_tuning")
 def test_the_smallest_tables_answer(columns, n_rows):
     kinds = {"advert": "text", "town": "category"}
     rows = X[columns].iloc[[np.argmin(PRICES), np.argmax(PRICES), *range(n_rows - 2)]]

@@ -100,6 +100,7 @@ def test_the_next_months_are_not_far_out_but_a_mistyped_year_is():
     assert [bool(one[0].unfamiliar) for one in explained] == [False, True]
 
 
+@pytest.mark.usefixtures("quick_tuning")
 def test_a_query_gets_the_same_answers_in_any_batch(panel):
     model, _, _, queries = panel
     assert (model.time_column_, model.group_column_, len(model.cases_)) == ("date", "shop", 4)
@@ -130,6 +131,7 @@ def test_a_missing_group_is_new_and_a_missing_date_is_not_later(panel):
     assert widths(model, rows.assign(date=pd.NaT)).max() < np.diff(unknown).min()
 
 
+@pytest.mark.usefixtures("quick_tuning")
 def test_the_groups_follow_edits():
     X, y = visits()
     model = nk.AutoRegressor().fit(X, y)
@@ -145,6 +147,7 @@ def test_the_groups_follow_edits():
     assert widths(model, X[:8]).mean() < 0.6 * np.diff(as_new).mean()
 
 
+@pytest.mark.usefixtures("quick_tuning")
 def test_a_forgotten_group_is_not_stored():
     X, y = visits(first=987_654_300)
     model = nk.AutoRegressor().fit(X, y)
@@ -216,6 +219,7 @@ def test_the_dates_that_partial_fit_brings_are_told_apart(fitted):
     assert coverage(model, X.iloc[asked], y[asked]) >= 0.85
 
 
+@pytest.mark.usefixtures("quick_tuning")
 def test_a_forgotten_class_leaves_every_calibration():
     X, y = visits()
     labels = np.where(y > 3, "seldom", np.where(y > 0, "high", "low")).astype(object)
@@ -224,6 +228,7 @@ def test_a_forgotten_class_leaves_every_calibration():
     assert b"seldom" not in pickle.dumps(model.forget(np.flatnonzero(y > 3)))
 
 
+@pytest.mark.usefixtures("quick_tuning")
 def test_naming_the_time_or_the_groups_makes_one_case(panel):
     _, X, y, _ = panel
     by_time = nk.AutoRegressor().fit(X, y, time=X["date"].rank())

@@ -76,6 +76,7 @@ def expected_failures(estimator):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @parametrize_with_checks(ESTIMATORS, expected_failed_checks=expected_failures)
+@pytest.mark.usefixtures("quick_tuning")
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
 

@@ -71,6 +71,7 @@ def test_a_pipeline_that_refuses_new_levels_keeps_its_other_score():
 
 
 @pytest.mark.parametrize("n_shops", [1, 3, 24])
+@pytest.mark.usefixtures("quick_tuning")
 def test_the_last_known_value_is_that_of_the_rows_own_group(n_shops):
     X, y = shops(n_shops=n_shops)
     by_shop = y.reshape(n_shops, 30)
@@ -79,6 +80,7 @@ def test_the_last_known_value_is_that_of_the_rows_own_group(n_shops):
     assert result.baselines["last known"]["mae"] == pytest.approx(expected)
 
 
+@pytest.mark.usefixtures("quick_tuning")
 def test_a_fitted_model_is_compared_with_the_last_known_value_if_all_rows_are_later():
     X, y = shops()
     by_shop = y.reshape(24, 30)
@@ -100,6 +102,7 @@ def test_the_last_known_class_is_a_baseline():
 
 
 @pytest.mark.parametrize(("freq", "season"), [("QS", 4), ("MS", 12), ("D", 7), ("h", 24)])
+@pytest.mark.usefixtures("quick_tuning")
 def test_the_seasonal_naive_forecast_repeats_each_series_last_season(freq, season):
     rng = np.random.default_rng(0)
     n_times = 10 * season
@@ -159,6 +162,7 @@ def test_time_with_groups_scores_each_groups_later_rows_without_that_group():
 
 
 @pytest.mark.parametrize(("kinds", "n_cases"), [({}, 4), ({"shop": "ignore"}, 1)])
+@pytest.mark.usefixtures("quick_tuning")
 def test_a_file_is_fitted_and_scored_with_both_a_time_and_a_group(tmp_path, kinds, n_cases):
     X, y = shops(n_shops=6, n_weeks=15)  # Too few to be found.
     X.assign(sales=y).to_csv(tmp_path / "sales.csv", index=False)
@@ -168,6 +172,7 @@ def test_a_file_is_fitted_and_scored_with_both_a_time_and_a_group(tmp_path, kind
     assert len(fitted.model_tables()) == len(fitted.evaluation.by_case()) == n_cases
 
 
+@pytest.mark.usefixtures("quick_tuning")
 def test_fitting_a_file_prints_every_score_under_its_heading(tmp_path, capsys):
     X, y = shops()
     X.assign(sales=y).to_csv(tmp_path / "sales.csv", index=False)
@@ -183,6 +188,7 @@ def test_fitting_a_file_prints_every_score_under_its_heading(tmp_path, capsys):
     assert 'for any shop that is not in the data, go by the scores under "New groups' in printed
 
 
+@pytest.mark.usefixtures("quick_tuning")
 def test_a_fitted_model_is_scored_apart_on_the_later_rows_and_new_groups_among_those_given():
     X, y = shops()
     is_later = (X["date"] >= "2020-06-20").to_numpy()

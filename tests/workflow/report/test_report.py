@@ -11,6 +11,7 @@ import pytest
 from dependent_tables import months, visits
 from made_up_files import CLASS_OPENING, gems, many_classes, messages, one_useful_column
 from playwright.sync_api import sync_playwright
+from quick_fits import tune_quickly
 from sample_tables import customers, tiers
 
 from nearkin.cli import main
@@ -73,7 +74,10 @@ def open_page(browser, path, width=1280):
 @pytest.fixture(scope="module", params=[("tier", 1280), ("spend", 375)], ids=["tier", "spend"])
 def opened(request, browser, tmp_path_factory):
     target, width = request.param
-    return open_page(browser, write_report(tmp_path_factory.mktemp("report"), target), width)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        tune_quickly(monkeypatch)
+        path = write_report(tmp_path_factory.mktemp("report"), target)
+    return open_page(browser, path, width)
 
 
 def table_of(page, selector):
@@ -157,8 +161,9 @@ def test_a_row_is_looked_up_by_its_id(opened):
     assert not events
 
 
+@pytest.mark.usefixtures("short_curves")
 def test_noise_columns_make_no_suspects_and_no_bound_above_the_score(browser, tmp_path):
-    path = render(tmp_path, one_useful_column(600).to_csv(index=False), "label")
+    path = render(tmp_path, one_useful_column(590).to_csv(index=False), "label")
     page, _ = open_page(browser, path)
     error = 1 - float(table_of(page, "#score")[0]["model"])
     figure_lines = page.locator("#diagnostics tbody tr").evaluate_all(
@@ -172,6 +177,7 @@ def test_noise_columns_make_no_suspects_and_no_bound_above_the_score(browser, tm
     assert not re.search("no reliable|nearly all the neighbours", page.inner_text("#verdict"))
 
 
+@pytest.mark.usefixtures("quick_tuning", "short_curves")
 def test_rows_have_their_ids_lines_and_written_cells(browser, tmp_path, monkeypatch):
     monkeypatch.setattr(report_map, "_MAX_ROWS", 200)
     table = gems(1500).astype({"carat": object, "price": object})
@@ -207,6 +213,7 @@ def test_rows_have_their_ids_lines_and_written_cells(browser, tmp_path, monkeypa
 
 
 @pytest.mark.parametrize(("n_classes", "width"), [(40, 375), (43, 1280)])
+@pytest.mark.usefixtures("quick_tuning", "short_curves")
 def test_each_of_many_long_classes_is_told_apart_or_said_to_be_left_out(
     browser, tmp_path, n_classes, width
 ):
@@ -229,6 +236,7 @@ def test_each_of_many_long_classes_is_told_apart_or_said_to_be_left_out(
     assert not events
 
 
+@pytest.mark.usefixtures("quick_tuning", "short_curves")
 def test_long_texts_are_shown_in_full(browser, tmp_path):
     table = messages(120)
     table.loc[7, "message"] += " and so on" * 60
@@ -261,6 +269,7 @@ def test_a_newcomer_is_told_what_each_figure_means(opened):
         assert n_listed == 2 + n_rows + ("leading" in said)
 
 
+@pytest.mark.usefixtures("quick_tuning", "short_curves")
 def test_an_outliers_wild_cell_is_shown_though_its_column_has_no_weight(browser, tmp_path):
     table = one_useful_column(200)
     table.loc[3, "c30"] = 999
@@ -270,6 +279,7 @@ def test_an_outliers_wild_cell_is_shown_though_its_column_has_no_weight(browser,
 
 
 @pytest.mark.parametrize("flags", ["--group who", "--ignore who -k 2 --metric chebyshev"])
+@pytest.mark.usefixtures("quick_tuning", "short_curves")
 def test_the_command_in_the_report_writes_its_suspects(browser, tmp_path, monkeypatch, flags):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(report, "_MAX_LISTED_ROWS", 3)
@@ -286,6 +296,7 @@ def test_the_command_in_the_report_writes_its_suspects(browser, tmp_path, monkey
     assert ("who" in listed[0]) == ("--group" in flags)
 
 
+@pytest.mark.usefixtures("quick_tuning", "short_curves")
 def test_each_score_stands_under_its_heading_the_worst_first(browser, tmp_path):
     X, y = months(n_rows=120)
     table = X.rename(columns={"date": "<b>"}).assign(level=y)
