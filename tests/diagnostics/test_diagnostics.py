@@ -192,6 +192,7 @@ def test_verdicts(rng, make_y, phrase):
     assert phrase in " ".join(diagnostics.diagnose(rows, y).verdict)
 
 
+@pytest.mark.usefixtures("quick_tuning")
 def test_a_diagnosis_ignores_row_order():
     X, spend = customers(150)
     y = tiers(spend)
@@ -207,6 +208,7 @@ def test_a_diagnosis_ignores_row_order():
     ],
     ids=["sparse", "identical", "few"],
 )
+@pytest.mark.usefixtures("quick_tuning")
 def test_unusual_rows_are_diagnosed(rng, make_rows, metric):
     rows = make_rows(rng)
     assert "intrinsic" in repr(diagnostics.diagnose(rows, np.arange(rows.shape[0]) % 2, metric))

@@ -46,17 +46,18 @@ DATA = [_plain, _small_ties, _duplicates, _no_overlap, _duplicates_and_no_overla
 
 
 class Case:
-    """Twelve queries, or twelve rows that leave themselves out, and the weights of their rows."""
+    """Some queries, or some rows that leave themselves out, and the weights of their rows."""
 
     def __init__(self, make, weights, seed):
         self.rng = rng = np.random.default_rng([seed, DATA.index(make), WEIGHTS.index(weights)])
         data, self.metric = make(rng)
         self.rows = data[12:]
-        self.queries = None if seed % 2 else data[:12]
         n_rows = self.rows.shape[0]
+        n_checked = 12 if n_rows < 1000 else 4  # Exact fractions are slow.
+        self.queries = None if seed % 2 else data[:n_checked]
         self.sample_weight = rng.choice([0, 0.5, 1, 3.1], n_rows) if seed > 1 else np.ones(n_rows)
         self.matrix = oracle.distances(
-            self.rows[:12] if seed % 2 else self.queries, self.rows, self.metric
+            self.rows[:n_checked] if seed % 2 else self.queries, self.rows, self.metric
         )
         self.radius = float(np.quantile(self.matrix, rng.choice([0.02, 0.2]), method="lower"))
         self.matrix[:, self.sample_weight == 0] = np.nan
@@ -154,7 +155,7 @@ def test_averages(make, weights, by_radius):
             expected = [[oracle.average(column, aggregate) for column in query] for query in totals]
             predicted = model.set_params(aggregate=aggregate).predict(case.queries)
             np.testing.assert_allclose(
-                predicted[:12], expected, atol=1e-12, err_msg=f"{aggregate} {seed}"
+                predicted[: len(expected)], expected, atol=1e-12, err_msg=f"{aggregate} {seed}"
             )
 
 

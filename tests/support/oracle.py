@@ -202,7 +202,7 @@ def row_weights(row_distances, weights, k=None, radius=None):
     ):
         by_distance[distance] += Fraction(weight)
     shares = {distance: total / ordered.count(distance) for distance, total in by_distance.items()}
-    return [shares.get(distance, Fraction(0)) for distance in row_distances]
+    return [shares.get(distance, 0) for distance in row_distances]
 
 
 def label_totals(weights, labels, sample_weight=None):

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import tracemalloc
+from functools import partial
 
 import numpy as np
 import pytest
@@ -12,8 +13,8 @@ import pytest
 import nearkin as nk
 
 
-def with_peak(run):
-    run()  # Compiling allocates too.
+def with_peak(run, warm_up=None):
+    (warm_up or run)()  # Compiling allocates too.
     tracemalloc.start()
     try:
         return run(), tracemalloc.get_traced_memory()[1]
@@ -66,7 +67,7 @@ def test_a_radius_result_beyond_any_memory_is_refused_at_once(spread):
 def test_many_classes_need_no_table_of_rows_by_classes(job):
     X, y = many_classes(20_000)
     model = nk.KNeighborsClassifier(2, class_weight="balanced").fit(X, y)
-    is_correct, peak = with_peak(lambda: job(model, X[:2400], y[:2400]))
+    is_correct, peak = with_peak(*(partial(job, model, X[:n], y[:n]) for n in (2400, 20)))
     assert np.all(is_correct)
     assert peak < 300e6  # That table takes 384 MB or more.
 

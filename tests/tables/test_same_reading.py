@@ -9,6 +9,8 @@ from numpy.testing import assert_array_equal
 
 import nearkin as nk
 
+pytestmark = pytest.mark.usefixtures("quick_tuning")
+
 N_ROWS = 30
 STEPS = [7 * row % N_ROWS for row in range(N_ROWS)]  # Shuffled, so no column is a row number.
 

@@ -32,6 +32,7 @@ def run(*arguments, **environment):
 
 
 @pytest.mark.parametrize("name", ["index", "classifier", "auto_regressor"])
+@pytest.mark.usefixtures("quick_tuning")
 def test_a_users_work_needs_no_kernel_that_the_command_has_not_loaded(name, tmp_path):
     path = compiled_models.save(name, tmp_path)
     assert run(compiled_models.__file__, "list_missed_kernels", name, path) == ""
@@ -52,6 +53,7 @@ def test_nothing_compiles_from_a_read_only_folder_on_this_cpu_or_on_another(tmp_
 
 
 @pytest.mark.parametrize("name", sorted({*ESTIMATORS, *TREES} - {"KNNImputer"}))
+@pytest.mark.usefixtures("quick_tuning")
 def test_every_kind_of_model_takes_the_queries_that_are_made_up_for_it(name):
     # The command passes over a query that is refused, so a wrong one would go unnoticed.
     rows, cls = compiled_models.numbers(60, 3, 0), getattr(nk, name)

@@ -61,7 +61,8 @@ def test_the_gradient_equals_finite_differences(p, is_regression):
 
 
 @pytest.mark.parametrize("n_sparse", [30, 700, 1100], ids=["primal", "dual", "iterative"])
-def test_masked_ridges_equal_scikit_learns(n_sparse):
+def test_masked_ridges_equal_scikit_learns(n_sparse, monkeypatch):
+    monkeypatch.setattr("nearkin.auto.metric.ridge._TOLERANCE", 1e-9)
     rng = np.random.default_rng(0)
     dense_part = rng.normal(2, 1, (200, 6))
     sparse_part = sparse.random_array((200, n_sparse), density=6 / n_sparse, rng=rng, format="csr")

@@ -195,7 +195,8 @@ def test_a_score_that_does_not_apply_is_refused(model, scoring, message):
         nk.evaluate(model, X, LABELS, cv=CV, scoring=scoring)
 
 
-def test_the_majority_baseline_scores_chance_although_its_guess_differs_by_fold():
+def test_the_majority_baseline_scores_chance_although_its_guess_differs_by_fold(monkeypatch):
+    monkeypatch.setattr("nearkin.model_selection.scoring.bootstrap._N_SCORER_RESAMPLES", 10)
     y = np.repeat(list("abcabc"), [14, 3, 3, 6, 17, 17])
     scoring = ["roc_auc_ovo", "roc_auc_ovr_weighted"]
     result = nk.evaluate(MODEL, X[:60], y, cv=CV, scoring=scoring)

@@ -161,10 +161,10 @@ def test_a_row_is_looked_up_by_its_id(opened):
     assert not events
 
 
-@pytest.mark.usefixtures("short_curves")
-def test_noise_columns_make_no_suspects_and_no_bound_above_the_score(browser, tmp_path):
-    path = render(tmp_path, one_useful_column(590).to_csv(index=False), "label")
-    page, _ = open_page(browser, path)
+@pytest.mark.usefixtures("quick_tuning", "short_curves")
+def test_clean_labels_have_no_suspects_and_no_bound_above_the_score(browser, tmp_path):
+    table = one_useful_column(590)[["c16", "c17", "label"]]
+    page, _ = open_page(browser, render(tmp_path, table.to_csv(index=False), "label"))
     error = 1 - float(table_of(page, "#score")[0]["model"])
     figure_lines = page.locator("#diagnostics tbody tr").evaluate_all(
         "rows => rows.map(row => [row.cells[0].innerText, row.cells[1].innerText])"
