@@ -3,7 +3,7 @@ VENV ?= .venv
 ARM_MARKER ?= simd
 RUN := $(VENV)/bin/python
 
-.PHONY: demo test test-sklearn test-libraries test-gpu test-bounds test-x86 test-arm lint bench docs figures clean
+.PHONY: demo test test-sklearn test-libraries test-gpu test-bounds test-compile test-x86 test-arm lint bench docs figures clean
 
 demo: $(VENV)/.has-nearkin
 	@$(RUN) -m nearkin demo
@@ -31,6 +31,10 @@ test-gpu: $(VENV)/.has-test $(VENV)/.has-test-gpu
 # The kernels' tests, compiled with bounds checks.
 test-bounds: $(VENV)/.has-test
 	$(RUN) -m pytest -q tests/system/bounds_tests.py
+
+# What `nearkin compile` promises, checked in new processes.
+test-compile: $(VENV)/.has-test
+	$(RUN) -m pytest -q tests/system/compile_tests.py
 
 # The kernels' tests, compiled for each other x86 instruction set that this CPU runs.
 test-x86: $(VENV)/.has-test

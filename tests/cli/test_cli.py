@@ -334,7 +334,7 @@ def test_each_example_in_the_help_parses(run, name):
 def test_progress_shows_on_a_terminal_and_ctrl_c_leaves_the_old_file(folder, tmp_path):
     pd.concat([X] * 2000).to_csv(tmp_path / "many.csv", index=False)
     (tmp_path / "out.csv").write_text("earlier")
-    filter_sum, terminal = os.openpty()
+    screen, terminal = os.openpty()
     command = [
         sys.executable,
         "-m",
@@ -351,9 +351,9 @@ def test_progress_shows_on_a_terminal_and_ctrl_c_leaves_the_old_file(folder, tmp
         os.close(terminal)
         shown = b""
         while b"Predicting" not in shown:
-            shown += os.read(filter_sum, 4096)
+            shown += os.read(screen, 4096)
         process.send_signal(signal.SIGINT)
         assert process.wait(120) == 130
-    os.close(filter_sum)
+    os.close(screen)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["many.csv", "out.csv"]
     assert (tmp_path / "out.csv").read_text() == "earlier"

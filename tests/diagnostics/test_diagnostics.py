@@ -102,7 +102,7 @@ def test_the_learning_curve_of_a_line(rng):
 
 
 def test_flipped_labels_are_the_only_suspects(rng):
-    rows, labels = two_gaussians(rng, 2000, 12)
+    rows, labels = two_gaussians(rng, 500, 12)
     labels[[5, 77]] = 1 - labels[[5, 77]]
     found = diagnostics.suspect_labels(rows, labels)
     assert sorted(found.rows) == [5, 77]

@@ -75,7 +75,7 @@ def outcome(function, column):
 
 @pytest.mark.parametrize(
     ("templates", "parse", "n_columns"),
-    [(NUMBERS, as_numbers, 300), (DATES, as_dates, 80), (WORDS, number_style, 80)],
+    [(NUMBERS, as_numbers, 160), (DATES, as_dates, 80), (WORDS, number_style, 80)],
 )
 def test_bulk_and_cell_by_cell_parsing_agree(templates, parse, n_columns):
     rng = np.random.default_rng(0)

@@ -1,10 +1,4 @@
-"""`nearkin compile`: after it, a new process that uses the model compiles nothing."""
-
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
+"""The queries that `nearkin compile` makes up, and what it refuses."""
 
 import compiled_models
 import numpy as np
@@ -14,42 +8,9 @@ import nearkin as nk
 from nearkin.cli import main
 from nearkin.index import recording_indexes
 from nearkin.simd import baseline
-from nearkin.simd.cpu import BASELINE, INSTRUCTION_SET
 from nearkin.storage.stored_names import ESTIMATORS, TREES
 from nearkin.tables.containers import take_rows
 from nearkin.workflow import compiling
-
-
-def run(*arguments, **environment):
-    finished = subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-    )
-    assert finished.returncode == 0, finished.stderr
-    return finished.stdout.strip()
-
-
-@pytest.mark.parametrize("name", ["index", "classifier", "auto_regressor"])
-@pytest.mark.usefixtures("quick_tuning")
-def test_a_users_work_needs_no_kernel_that_the_command_has_not_loaded(name, tmp_path):
-    path = compiled_models.save(name, tmp_path)
-    assert run(compiled_models.__file__, "list_missed_kernels", name, path) == ""
-
-
-def test_nothing_compiles_from_a_read_only_folder_on_this_cpu_or_on_another(tmp_path):
-    path = compiled_models.save("lsh", tmp_path)  # It has few kernels, so this is quick.
-    content, cache = path.read_bytes(), {"NUMBA_CACHE_DIR": str(tmp_path / "cache")}
-    work = compiled_models.__file__, "list_compiled_functions", "lsh", path
-    assert run(*work, **cache) != ""
-
-    summary = json.loads(run("-m", "nearkin", "compile", path, "--json", **cache))
-    assert summary["instruction_set"] == INSTRUCTION_SET
-    assert len(list(Path(summary["folder"]).iterdir())) == 2 * summary["kernels"]
-    assert path.read_bytes() == content
-    assert run(*work, **cache) == ""
-    assert run(*work, **cache, NUMBA_CPU_NAME=BASELINE[0], NUMBA_CPU_FEATURES=BASELINE[1]) == ""
 
 
 @pytest.mark.parametrize("name", sorted({*ESTIMATORS, *TREES} - {"KNNImputer"}))

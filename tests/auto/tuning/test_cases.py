@@ -1,6 +1,7 @@
 """Later rows and new groups get models and calibrations of their own, unasked."""
 
 import pickle
+from copy import deepcopy
 
 import numpy as np
 import pandas as pd
@@ -170,16 +171,16 @@ def test_the_last_date_follows_edits():
 
 
 @pytest.mark.parametrize("as_words", [False, True])
-@pytest.mark.parametrize("n_learned", [1, 2, 6])
-def test_intervals_cover_a_group_that_partial_fit_brings(as_words, n_learned):
-    model = nk.AutoRegressor().fit(*visits(as_words=as_words))
+def test_intervals_cover_a_group_that_partial_fit_brings(as_words):
+    fitted = nk.AutoRegressor().fit(*visits(as_words=as_words))
     X, y = visits(1, n_patients=60, first=100, as_words=as_words)
-    is_learned = np.arange(len(y)) % 8 < n_learned
-    error_as_new = np.abs(model.predict(X) - y)[~is_learned].mean()
-    model.partial_fit(X[is_learned], y[is_learned])
-    assert coverage(model, X[~is_learned], y[~is_learned]) >= 0.85
-    error = np.abs(model.predict(X) - y)[~is_learned].mean()
-    assert error < (0.5 if n_learned == 6 else 1.05) * error_as_new
+    for n_learned in 1, 2, 6:
+        model, is_learned = deepcopy(fitted), np.arange(len(y)) % 8 < n_learned
+        error_as_new = np.abs(model.predict(X) - y)[~is_learned].mean()
+        model.partial_fit(X[is_learned], y[is_learned])
+        assert coverage(model, X[~is_learned], y[~is_learned]) >= 0.85
+        error = np.abs(model.predict(X) - y)[~is_learned].mean()
+        assert error < (0.5 if n_learned == 6 else 1.05) * error_as_new
 
 
 def test_a_late_numbered_group_is_saved_explained_and_erased(tmp_path):

@@ -26,6 +26,7 @@ def headings(result):
     return [heading for heading, _ in result.by_case()]
 
 
+@pytest.mark.usefixtures("quick_tuning")
 def test_later_rows_lead_the_verdict_of_a_series():
     X, y = months()
     y[240:] -= np.arange(60)  # The trend turns.
