@@ -59,7 +59,9 @@ _MIN_BLOCK, _MAX_BLOCK = 128, 4096
 # A query's work grows about as the square of the columns, so on more columns fewer queries are
 # worth a thread.
 _MIN_BLOCK_VALUES = 1 << 11
-_FIND_BLOCKS = 4  # `find` takes longer to start a thread than a prepared call does.
+# `find` takes longer to start a thread than a prepared call does, so its blocks are up to this many
+# times as large. They are half of that at the k which doubles a query's work.
+_FIND_BLOCKS, _DOUBLING_K = 14, 8
 _BLOCK_BYTES = 1 << 20
 _MAX_UNORDERED_ROWS = 8192  # On so few rows, sorting the queries by leaf costs more than it saves.
 _LEAF_LANES = min(LEAF_ROWS, NATIVE_BYTES)  # Up to eight registers of float64, so that none spills.
@@ -103,9 +105,10 @@ class KDTree(Algorithm):
         max_block = _BLOCK_BYTES // (self._query_bytes + 16 * request.capacity)
         max_block = min(_MAX_BLOCK, max(8, max_block))
         reorder = partial(self._order_by_leaf, queries)
-        min_block, n_jobs = _FIND_BLOCKS * self.min_block, self._params.n_jobs
+        work = 1 + request.capacity / _DOUBLING_K
+        min_block = max(1, int(_FIND_BLOCKS * self.min_block / work))
         return run_query_blocks(
-            search_block, len(queries), request, min_block, max_block, n_jobs, reorder
+            search_block, len(queries), request, min_block, max_block, self._params.n_jobs, reorder
         )
 
     def steps(self, queries: Queries, collector: Collector) -> list[Step]:

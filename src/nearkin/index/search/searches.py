@@ -23,6 +23,7 @@ from nearkin.simd.compiler import kernel
 
 # A prepared call takes up to so many queries, or so many times those that are worth a thread.
 _MAX_QUERIES, _MAX_BLOCKS = 256, 8
+_MAX_SOLO_BLOCKS = 64  # The same, for an algorithm that gains nothing from a batch.
 # Most algorithms search by radius faster in a batch. Up to this many queries, or this many
 # products of a query's value and a row's, the batch's set-up costs more than it saves.
 _MAX_SINGLE_QUERIES, _MAX_SINGLE_WORK = 2, 1 << 21
@@ -155,13 +156,16 @@ class Searches:
 
     def _dense_buffer_sizes(self, n_queries: int) -> tuple[int, int] | None:
         """Give the size and the number of the blocks, one for each thread that is worth using."""
-        if not 0 < n_queries <= max(_MAX_QUERIES, _MAX_BLOCKS * self._min_block):
+        if not n_queries or (n_queries > _MAX_QUERIES and n_queries > self._max_queries()):
             return None
         n_blocks = 1
         if n_queries > self._min_block:
             n_blocks = min(self._n_threads, -(-n_queries // self._min_block))
         size = _rounded_up(-(-n_queries // n_blocks))
         return size, -(-n_queries // size)
+
+    def _max_queries(self) -> int:
+        return self._min_block * (_MAX_SOLO_BLOCKS if self.snapshot.suits_solo else _MAX_BLOCKS)
 
     def _sparse_buffer_sizes(self, queries: SparseRows) -> tuple[int, int] | None:
         """Give the most queries and values, unless the queries are worth several threads."""
