@@ -90,6 +90,15 @@ def test_packed_bits_give_the_answers_of_the_bits(metric, n_bits, word):
     oracle.assert_nearest(index.search(packed[650:660], 3, allow=few[:10]), matrix[:10, :9], 3)
 
 
+@pytest.mark.simd
+@pytest.mark.parametrize("n_bits", [992, 1000, 2104])
+def test_long_rows_of_set_bits_overflow_no_count(n_bits):
+    bits = np.random.default_rng(0).random((77, n_bits)) < np.linspace(0.98, 1.001, 77)[:, None]
+    packed = np.packbits(bits, axis=1)
+    found = nk.Index(packed, "hamming", {"packed": True}).search(packed[-7:], 77)
+    oracle.assert_nearest(found, oracle.distances(bits[-7:], bits, "hamming"), 77)
+
+
 def test_hashes_are_a_flat_list_and_one_is_a_query(tmp_path):
     hashes = [2**63 + 1, 5, 2**64 - 1]
     nk.save(nk.Index(hashes, "hamming", {"packed": True}), tmp_path / "index.nk")

@@ -8,9 +8,11 @@ from numpy.testing import assert_array_equal
 from nearkin.simd import byte_ops, portable
 from nearkin.simd.byte_ops import (
     DIFFERENCE_WORD,
+    MAX_COUNTED_WORDS,
     add_bit_counts,
     add_byte_differences,
     add_byte_products,
+    total_bit_counts,
 )
 from nearkin.simd.cpu import MAX_UNSIGNED_CODE, REGISTER_BYTES
 from nearkin.simd.loads import (
@@ -76,12 +78,15 @@ def test_byte_differences(word, n_bytes):
 
 def test_bit_counts():
     @numba.njit
-    def count(totals, values):
-        store(totals, 0, add_bit_counts(load(totals, 0, 16), load(values, 0, 16)))
+    def count(values, totals):
+        counts = load(totals, 0, 16)
+        for word in range(len(values)):
+            counts = add_bit_counts(counts, load(values, 16 * word, 16))
+        store(totals, 0, total_bit_counts(counts))
 
-    values = np.random.default_rng(0).integers(0, 2**32, 16, np.uint32)
-    values[:2] = 0, 2**32 - 1
-    totals = np.arange(16, dtype=np.int32) << 20
-    expected = totals + np.bitwise_count(values)
-    count(totals, values.view(np.int32))
+    shape = min(MAX_COUNTED_WORDS, 100), 16
+    values = np.random.default_rng(0).integers(0, 2**32, shape, np.uint32)
+    values[:, :2] = 0, 2**32 - 1
+    totals, expected = np.zeros(16, np.int32), np.bitwise_count(values).sum(axis=0)
+    count(values.view(np.int32), totals)
     assert_array_equal(totals, expected)

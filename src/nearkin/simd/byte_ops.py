@@ -8,7 +8,14 @@ from llvmlite import ir
 from numba.extending import intrinsic
 
 from nearkin.simd import neon, portable, x86
-from nearkin.simd.cpu import INSTRUCTION_SET, IS_ARM, IS_X86, NATIVE_BYTES, REGISTER_BYTES
+from nearkin.simd.cpu import (
+    HAS_LANE_POPCOUNT,
+    INSTRUCTION_SET,
+    IS_ARM,
+    IS_X86,
+    NATIVE_BYTES,
+    REGISTER_BYTES,
+)
 from nearkin.simd.lanes import broadcast_type, emit_unary, map_rows, shuffle
 
 # The lanes in which `add_byte_differences` is quickest.
@@ -20,8 +27,13 @@ DIFFERENCE_LANES = REGISTER_BYTES // np.dtype(DIFFERENCE_WORD).itemsize
 MULTIPLIES_SIGNED_BYTES = INSTRUCTION_SET in ("neon", "neon_dotprod")
 MAX_CODE_BESIDE_WHOLE_BYTES = 63 if INSTRUCTION_SET in ("avx2", "avx512") else 127
 
+# Where summing a lane's bytes takes as long as counting their bits, each byte keeps its own count.
+_COUNTS_BY_BYTE = not (IS_ARM or HAS_LANE_POPCOUNT)
+MAX_COUNTED_WORDS = 255 // 8 if _COUNTS_BY_BYTE else 1 << 25
+
 _FORM: Any = neon if IS_ARM else x86 if IS_X86 else portable
 _BYTES = ir.VectorType(ir.IntType(8), NATIVE_BYTES)
+_WORDS = ir.VectorType(ir.IntType(32), NATIVE_BYTES // 4)
 
 
 def _by_register(emit: Callable[..., Any]) -> Callable[..., Any]:
@@ -62,14 +74,34 @@ def add_byte_differences(typing: Any, totals: Any, left: Any, right: Any) -> Any
 
 
 @intrinsic
-def add_bit_counts(typing: Any, totals: Any, values: Any) -> Any:
-    """Add to each integer lane the number of its set bits in `values`."""
+def add_bit_counts(typing: Any, counts: Any, values: Any) -> Any:
+    """Count the set bits of int32 lanes, into counts that only `total_bit_counts` can read.
 
-    def emit_by_byte(builder: Any, totals: Any, values: Any) -> Any:
-        return neon.emit_byte_sums(builder, totals, emit_unary("ctpop", builder, values))
+    Those start at 0, and take up to `MAX_COUNTED_WORDS` calls.
+    """
 
-    def emit_by_lane(builder: Any, totals: Any, values: Any) -> Any:
-        return builder.add(totals, emit_unary("ctpop", builder, values))
+    def emit(builder: Any, counts: Any, values: Any) -> Any:
+        if HAS_LANE_POPCOUNT:
+            return builder.add(
+                counts, emit_unary("ctpop", builder, builder.bitcast(values, _WORDS))
+            )
+        by_byte = emit_unary("ctpop", builder, values)
+        if IS_ARM:
+            return neon.emit_byte_sums(builder, counts, by_byte)
+        return builder.add(counts, builder.bitcast(by_byte, _WORDS))
 
-    emit = _by_register(emit_by_byte) if IS_ARM else emit_by_lane  # NEON counts bytes only.
-    return broadcast_type(totals.dtype, totals, values)(totals, values), map_rows(emit, None)
+    result = broadcast_type(counts.dtype, counts, values)
+    return result(counts, values), map_rows(_by_register(emit), None)
+
+
+@intrinsic
+def total_bit_counts(typing: Any, counts: Any) -> Any:
+    """Give each lane's number of bits, from the result of `add_bit_counts`."""
+
+    def emit(builder: Any, counts: Any) -> Any:
+        if not _COUNTS_BY_BYTE:
+            return counts
+        ones = _BYTES([1] * NATIVE_BYTES)
+        return _FORM.emit_products(builder, _WORDS(None), builder.bitcast(counts, _BYTES), ones)
+
+    return counts(counts), map_rows(_by_register(emit), None)

@@ -82,6 +82,7 @@ else:
 BASELINE = x86_baseline(_FEATURES) if IS_X86 else ARM_TARGETS.get(INSTRUCTION_SET, ("generic", ""))
 
 CONVERTS_FLOAT16 = IS_ARM or "f16c" in _FEATURES
+HAS_LANE_POPCOUNT = "avx512vpopcntdq" in _FEATURES
 
 CACHE_LINE = 64
 # Kernels treat two registers of 128 bits as one.

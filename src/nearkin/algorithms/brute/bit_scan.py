@@ -24,7 +24,7 @@ from nearkin.algorithms.rows import coprime_step, write_panels
 from nearkin.metrics.base import Queries, Rows
 from nearkin.metrics.binary import Hamming, Matching, SetMetric
 from nearkin.simd.across import lowest_bit, row_bits
-from nearkin.simd.byte_ops import add_bit_counts
+from nearkin.simd.byte_ops import MAX_COUNTED_WORDS, add_bit_counts, total_bit_counts
 from nearkin.simd.compiler import inlined, kernel
 from nearkin.simd.cpu import FLOAT32_LANES, IS_ARM, TILE_REGISTERS
 from nearkin.simd.lanes import Lanes, absolute, convert, count_bits, filled, minimum
@@ -93,6 +93,19 @@ def _pack(rows: Rows, has_bytes: bool, needs_binary: bool, sets: _PackedSets, n_
 
 
 @inlined
+def _count_shared_bits(
+    panels: _PackedSets, panel: int, queries: _PackedSets, tile: int, start: int, zeros: Lanes
+) -> Lanes:
+    """Count the bits that each pair shares, in as many words from `start` on as a count takes."""
+    depth, counts = panels.words.shape[1], zeros
+    for word in range(start, minimum(start + MAX_COUNTED_WORDS, depth)):
+        rows = load(panels.words, (panel * depth + word) * _PANEL_ROWS, _PANEL_ROWS)
+        words = load_column(queries.words, tile * depth + word, depth, zeros)
+        counts = add_bit_counts(counts, rows & words)
+    return total_bit_counts(counts)
+
+
+@inlined
 def _scan_tile(
     metric: SetMetric,
     panels: _PackedSets,
@@ -101,21 +114,20 @@ def _scan_tile(
     allowed: int,
     queries: _PackedSets,
     tile: int,
-    intersections: Lanes,
+    zeros: Lanes,
     collector: Collector,
     workspace: _Workspace,
 ) -> None:
     """Compare a panel with a tile of queries, and collect the near rows.
 
-    `intersections` are zeros, whose shape gives that of the tile.
+    The `zeros` have the shape of the tile.
     """
     thresholds, overlaps = workspace
-    depth = panels.words.shape[1]
     first = panel * _PANEL_ROWS
-    for word in range(depth):
-        rows = load(panels.words, (panel * depth + word) * _PANEL_ROWS, _PANEL_ROWS)
-        words = load_column(queries.words, tile * depth + word, depth, intersections)
-        intersections = add_bit_counts(intersections, rows & words)
+    intersections = _count_shared_bits(panels, panel, queries, tile, 0, zeros)
+    for start in range(MAX_COUNTED_WORDS, panels.words.shape[1], MAX_COUNTED_WORDS):
+        more = _count_shared_bits(panels, panel, queries, tile, start, zeros)
+        intersections = intersections + more
     numerators, denominators = metric.ratio(
         convert(intersections, np.float32),
         load(panels.sizes, first, _PANEL_ROWS),
