@@ -9,7 +9,7 @@ import pandas as pd
 
 import nearkin as nk
 from benchmarks.support.data import all_flights, load
-from benchmarks.support.harness import race, report
+from benchmarks.support.harness import race, report, timed
 from nearkin.io.dialect import Dialect
 from nearkin.workflow.fitting import Job, fit_file
 from nearkin.workflow.report.page import render_report
@@ -20,12 +20,15 @@ def diagnostics() -> None:
     rows, delays = all_flights()
     times = race(
         {
-            name: partial(nk.diagnostics.diagnose, rows, y)
+            name: partial(nk.diagnostics.diagnose, rows, y, metric="euclidean")
             for name, y in [("amounts", delays), ("classes", delays > 15)]
         }
     )
     for name, taken in times.items():
         report(f"diagnosing {len(rows):,} flights, {name}, seconds", "", taken, at_most=10)
+    for name, y in ("amounts", delays), ("classes", delays > 15):
+        _, taken = timed(partial(nk.diagnostics.diagnose, rows, y))
+        report(f"the same with an Auto model, {name}, seconds", "", taken, at_most=10)
 
 
 def thinning() -> None:
