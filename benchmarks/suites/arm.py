@@ -22,7 +22,6 @@ WORK = {
     "kd_tree": "fcmgt|bif|bit|bsl|fsub|fmul|fadd",
     "graph, lists": "u?sdot|sudot",
     "graph, projection": "u?sdot|sudot",
-    "graph, one pair": "u?sdot|sudot",
 }
 _BYTE_SCANS = ("va_file", "va_file, Manhattan", "graph, lists")
 _MCA = f"llvm-mca-{llvm_version_info[0]}"  # The version that Numba compiles with.

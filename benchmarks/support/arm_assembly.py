@@ -52,12 +52,11 @@ def _steps() -> dict[str, Callable[[], Any]]:
     from nearkin.algorithms.base import BuildParams, SearchRequest
     from nearkin.algorithms.brute.bit_scan import BitScan
     from nearkin.algorithms.brute.filtered import FilteredScan
-    from nearkin.algorithms.graph.span_scan import CodePanels, scanning_step
+    from nearkin.algorithms.graph.span_scan import scanning_step
     from nearkin.algorithms.kd_tree.algorithm import KDTree
     from nearkin.algorithms.quantization.approx_codes import ApproxCodes, ApproxQuantizer
     from nearkin.algorithms.va_file.algorithm import VAFile
     from nearkin.metrics import make_space
-    from nearkin.simd import compiler
     from nearkin.simd.selection import empty_keys
 
     rows, queries = np.eye(256, 64, dtype=np.float32), np.eye(6, 64)
@@ -69,7 +68,7 @@ def _steps() -> dict[str, Callable[[], Any]]:
     def last_step(algorithm: Any, metric: str) -> Any:
         return algorithm(rows, params(metric)).steps(queries, SearchRequest(10).collector(6))[-1]
 
-    estimate = compiler.kernel(lambda codes, row: codes.estimate(row, codes, 0))
+    quantizer = partial(ApproxQuantizer.fit, rows, params("euclidean"))
     return {
         "va_file": partial(last_step, VAFile, "euclidean"),
         "va_file, Manhattan": partial(last_step, VAFile, "manhattan"),
@@ -77,13 +76,8 @@ def _steps() -> dict[str, Callable[[], Any]]:
         "brute, Manhattan": partial(last_step, FilteredScan, "manhattan"),
         "brute, Hamming": partial(last_step, BitScan, "hamming"),
         "kd_tree": partial(last_step, KDTree, "euclidean"),
-        "graph, lists": partial(
-            scanning_step, CodePanels.of(codes), spans, spans, 1, codes, empty_keys(6, 8)
-        ),
-        "graph, projection": lambda: ApproxQuantizer(rows, params("euclidean")).encoding_steps(
-            queries
-        )[1][-1],
-        "graph, one pair": lambda: partial(estimate, codes),
+        "graph, lists": partial(scanning_step, codes, 64, spans, spans, 1, codes, empty_keys(6, 8)),
+        "graph, projection": lambda: quantizer().encoding_steps(queries)[1][-1],
     }
 
 
