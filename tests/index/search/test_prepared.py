@@ -73,6 +73,14 @@ def test_every_size_of_call_equals_the_oracle(algorithm, metric, n_rows, only_pr
         np.testing.assert_array_equal(in_small_calls(index, queries, k), expected)
 
 
+@pytest.mark.parametrize("n_queries", [1025, 8192])
+def test_a_tree_prepares_calls_of_thousands_of_queries(n_queries, only_prepared):
+    rows, queries = rows_and_queries(np.random.default_rng(0), "gaussian", 150, n_queries, 3)
+    index = nk.Index(rows, algorithm="kd_tree", n_jobs=3)
+    only_prepared()
+    np.testing.assert_array_equal(index.search(queries, 4), nearest(queries, rows, 4))
+
+
 @pytest.mark.parametrize("algorithm", ["kd_tree", "brute", "va_file"])
 def test_a_radius_query_by_query(algorithm, only_prepared):
     rows, queries = sample("grid", 3000, 6)

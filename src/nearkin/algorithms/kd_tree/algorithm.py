@@ -59,9 +59,9 @@ _MIN_BLOCK, _MAX_BLOCK = 128, 4096
 # A query's work grows about as the square of the columns, so on more columns fewer queries are
 # worth a thread.
 _MIN_BLOCK_VALUES = 1 << 11
-# `find` takes longer to start a thread than a prepared call does, so its blocks are up to this many
-# times as large. They are half of that at the k which doubles a query's work.
-_FIND_BLOCKS, _DOUBLING_K = 14, 8
+# `find` takes longer to start a thread than a prepared call does, so it needs more queries for one.
+_FIND_BLOCKS = 14
+_DOUBLING_K = 8  # So many neighbours take as much work as the rest of a query's search.
 _BLOCK_BYTES = 1 << 20
 _MAX_UNORDERED_ROWS = 8192  # On so few rows, sorting the queries by leaf costs more than it saves.
 _LEAF_LANES = min(LEAF_ROWS, NATIVE_BYTES)  # Up to eight registers of float64, so that none spills.
