@@ -95,14 +95,15 @@ def deep_searches():
 def test_deep_trees_principal_axes_and_threads(metric, shape):
     rows, queries = rows_and_queries(np.random.default_rng(1), shape, 9001, 40, 67, np.float32)
     matrix = oracle.distances(queries, rows, metric)
-    expected = oracle.nearest(matrix, 10)
+    true_distances, true_ids = oracle.nearest(matrix, 10)
     repeated = np.tile(queries, (14, 1))
     for algorithm in "auto", "brute", "kd_tree", "va_file":
         if (metric, algorithm) == ("inner_product", "kd_tree"):
             continue
         distances, ids = nk.Index(rows, metric, algorithm=algorithm, n_jobs=3).search(repeated, 10)
         for part in slice(40), slice(-40, None):
-            np.testing.assert_equal((distances[part], ids[part]), expected)
+            np.testing.assert_array_equal(distances[part], true_distances, strict=True)
+            np.testing.assert_array_equal(ids[part], true_ids)
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)

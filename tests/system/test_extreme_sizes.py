@@ -54,7 +54,7 @@ def test_a_radius_result_beyond_any_memory_is_refused_at_once(spread):
 @pytest.mark.parametrize(
     "job",
     [
-        lambda model, X, y: model.predict(None)[: len(y)] == y,
+        lambda model, X, y: model.predict(None) == many_classes(len(model.classes_))[1],
         lambda model, X, y: model.predict_or_abstain(X) == y,
         lambda model, X, y: (
             [explanation.probabilities for explanation in model.explain(X)]
