@@ -18,16 +18,15 @@ from nearkin.workflow.report.page import render_report
 def diagnostics() -> None:
     """Every diagnostic at once, on all the flights."""
     rows, delays = all_flights()
-    times = race(
-        {
-            name: partial(nk.diagnostics.diagnose, rows, y, metric="euclidean")
-            for name, y in [("amounts", delays), ("classes", delays > 15)]
-        }
-    )
+    jobs = {
+        name: partial(nk.diagnostics.diagnose, rows, y)
+        for name, y in [("amounts", delays), ("classes", delays > 15)]
+    }
+    times = race({name: partial(job, metric="euclidean") for name, job in jobs.items()})
     for name, taken in times.items():
         report(f"diagnosing {len(rows):,} flights, {name}, seconds", "", taken, at_most=10)
-    for name, y in ("amounts", delays), ("classes", delays > 15):
-        _, taken = timed(partial(nk.diagnostics.diagnose, rows, y))
+    for name, job in jobs.items():
+        _, taken = timed(job)
         report(f"the same with an Auto model, {name}, seconds", "", taken, at_most=10)
 
 

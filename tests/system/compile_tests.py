@@ -1,26 +1,17 @@
 """After `nearkin compile`, a new process compiles nothing: ``make test-compile``."""
 
 import json
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import compiled_models
 import pytest
+from reruns import run_python
 
 from nearkin.simd.cpu import BASELINE, INSTRUCTION_SET
 
 
 def run(*arguments, **environment):
-    finished = subprocess.run(
-        [sys.executable, *map(str, arguments)],
-        env=os.environ | environment,
-        capture_output=True,
-        text=True,
-    )
-    assert finished.returncode == 0, finished.stderr
-    return finished.stdout.strip()
+    return run_python(list(map(str, arguments)), environment).strip()
 
 
 @pytest.mark.parametrize("name", ["index", "classifier", "auto_regressor"])

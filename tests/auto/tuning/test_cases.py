@@ -101,7 +101,6 @@ def test_the_next_months_are_not_far_out_but_a_mistyped_year_is():
     assert [bool(one[0].unfamiliar) for one in explained] == [False, True]
 
 
-@pytest.mark.usefixtures("quick_tuning")
 def test_a_query_gets_the_same_answers_in_any_batch(panel):
     model, _, _, queries = panel
     assert (model.time_column_, model.group_column_, len(model.cases_)) == ("date", "shop", 4)
