@@ -92,9 +92,17 @@ def assert_is_unknown(model, column):
     assert np.mean((low <= TRUTH) & (high >= TRUTH)) > 0.87
 
 
-@pytest.mark.parametrize("column", X.columns)
+@pytest.mark.parametrize("column", X.columns.drop("town"))
 def test_a_missing_cell_of_any_kind_is_unknown(regressor, column):
     assert_is_unknown(regressor, column)
+
+
+def test_a_missing_group_is_a_new_one(regressor):
+    assert regressor.group_column_ == "town"
+    assert rmse(regressor.predict(without(QUERIES, "town"))) < 1.15 * error_without("town")
+    # These intervals have no margin, so a few hundred queries could fall short by chance.
+    queries, truth = houses(6000, 1)
+    assert coverage(regressor, without(queries, "town"), truth) > 0.87
 
 
 @pytest.mark.parametrize("share", [0.01, 0.3])
