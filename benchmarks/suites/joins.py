@@ -160,4 +160,17 @@ def large_linkage() -> None:
     report(f"{work}: F1", f"{f1:.4f}, splink {theirs[2]:.4f}", f1, at_least=0.99)
 
 
-SUITES = [join, linkage, optimal_matching, large_linkage]
+def linkage_growth() -> None:
+    """The time for each record of a million linked to a million, over that of 100,000."""
+    times = []
+    for n_rows in 100_000 // _STEP, 1_000_000 // _STEP:
+        task = linkage_sets.generated("people", n_rows, 0.7)
+        _linked(task.left[:1000], task.right[:1000])  # Compiles.
+        seconds, peak, f1 = in_new_process(partial(_measured, _linked, task))
+        details = f"{f1:.4f}, in {seconds:.1f} s and {peak:.1f} GB"
+        report(f"linking {n_rows:,} records: F1", details, f1, at_least=0.99)
+        times.append(seconds / n_rows)
+    report("time for each record, at ten times the rows", "", times[1] / times[0], at_most=3)
+
+
+SUITES = [join, linkage, optimal_matching, large_linkage, linkage_growth]

@@ -186,8 +186,8 @@ def test_marked_letters_are_as_near_as_accented_ones(pair):
 )
 def test_an_identical_text_wins(texts, is_large, monkeypatch):
     if is_large:
-        monkeypatch.setattr("nearkin.joining.linking._MAX_ALL_PAIRS", 0)
-        monkeypatch.setattr("nearkin.joining.linking._MAX_CANDIDATES", 1)
+        monkeypatch.setattr("nearkin.joining.candidates._MAX_ALL_PAIRS", 0)
+        monkeypatch.setattr("nearkin.joining.candidates._MAX_CANDIDATES", 1)
     table = pd.DataFrame({"name": [*texts, "something else"]})
     for one_to_one in False, True:
         found = nk.join(table[::-1], table, one_to_one=one_to_one)
@@ -197,7 +197,7 @@ def test_an_identical_text_wins(texts, is_large, monkeypatch):
 
 @pytest.mark.parametrize("max_all_pairs", [0, 10**6])
 def test_short_names_survive_swapped_letters(max_all_pairs, monkeypatch):
-    monkeypatch.setattr("nearkin.joining.linking._MAX_ALL_PAIRS", max_all_pairs)
+    monkeypatch.setattr("nearkin.joining.candidates._MAX_ALL_PAIRS", max_all_pairs)
     given = [
         "john",
         "joan",

@@ -3,9 +3,10 @@
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import sparse
 
 import nearkin as nk
-from nearkin.joining import linking
+from nearkin.joining import candidates
 
 SYLLABLES = [first + vowel for first in "bdfgklmnprstv" for vowel in "aeiou"]
 
@@ -193,15 +194,79 @@ def test_candidates_find_what_measuring_every_pair_finds(same, is_self_join, mon
     left = mistyped(right[:100]).assign(lat=right["lat"][:100] + 0.001)
     tables = [pd.concat([left, right[:100]])] if is_self_join else [left, right]
     expected = nk.join(*tables, same=same)
-    monkeypatch.setattr(linking, "_MAX_ALL_PAIRS", 0)
+    monkeypatch.setattr(candidates, "_MAX_ALL_PAIRS", 0)
     for k in 1, 40:
         found = nk.join(*tables, same=same, k=k).query("rank == 1")
         assert found["row"].tolist() == expected["row"].tolist()
         np.testing.assert_allclose(found["distance"], expected["distance"], atol=0.005)
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_bag_keeps_its_rarest_terms_until_the_budget_is_spent(seed):
+    rng = np.random.default_rng(seed)
+    bags = rng.random((30, 12)) * (rng.random((30, 12)) < rng.random((30, 1)))
+    bags[[0, -1]] = 0
+    counts, budgets = rng.integers(8, size=12), rng.uniform(0.5, 30, 30)
+    expected = np.zeros_like(bags)
+    for row, budget in enumerate(budgets):
+        for term in sorted(np.flatnonzero(bags[row]), key=counts.__getitem__):
+            expected[row, term] = bags[row, term] * (budget > 0)
+            budget -= counts[term]
+    kept = candidates.rarest_terms(sparse.csr_array(bags), counts, budgets)
+    np.testing.assert_array_equal(kept.toarray(), expected)
+
+
+def join_with_and_without_a_budget(monkeypatch, *tables, **options):
+    """Treat small tables as large. Give both results, and the budget that was chosen."""
+    monkeypatch.setattr(candidates, "_MAX_ALL_PAIRS", 0)
+    monkeypatch.setattr(candidates, "_MAX_CANDIDATES", 3)
+    full = nk.join(*tables, **options)
+    small = {"_MIN_BUDGET": 1, "_POSTINGS_PER_ROW": 0, "_MIN_SAMPLE_STEP": 2, "_RECALL": 0.98}
+    for name, value in small.items():
+        monkeypatch.setattr(candidates, name, value)
+    budgets, calibrate = [], candidates.Candidates._calibrated_budget
+    monkeypatch.setattr(
+        candidates.Candidates,
+        "_calibrated_budget",
+        lambda self: budgets.append(calibrate(self)) or budgets[0],
+    )
+    return nk.join(*tables, **options), full, budgets[0]
+
+
+@pytest.mark.parametrize("same", [None, "state"])
+@pytest.mark.parametrize("is_self_join", [False, True])
+def test_rare_terms_find_the_matches_that_whole_bags_find(same, is_self_join, monkeypatch):
+    right = people(1500).drop(columns="born")
+    left = mistyped(right[:1000])
+    tables = [pd.concat([left, right[:1000]])] if is_self_join else [left, right]
+    found, full, budget = join_with_and_without_a_budget(monkeypatch, *tables, same=same)
+    assert (found["row"] == full["row"]).mean() > 0.98
+    if same:
+        assert budget is not None
+        assert (found["state"] == found["state_right"]).all()
+    else:
+        assert budget > 1  # The least one misses too many.
+
+
+def test_bags_stay_whole_if_only_all_their_terms_tell_rows_apart(monkeypatch):
+    rng = np.random.default_rng(0)
+    right = pd.DataFrame(rng.choice(["red", "blue"], (1500, 14))).add_prefix("part ")
+    left = right[:1000].assign(**{"part 0": "green"})
+    found, full, budget = join_with_and_without_a_budget(monkeypatch, left, right)
+    assert budget is None
+    pd.testing.assert_frame_equal(found, full)
+
+
+def test_bags_stay_whole_if_too_few_queries_match_to_check_a_budget(monkeypatch):
+    table = people(2000)
+    left = mistyped(table[980:])
+    found, full, budget = join_with_and_without_a_budget(monkeypatch, left, table[:1000])
+    assert budget is None
+    pd.testing.assert_frame_equal(found, full)
+
+
 def test_a_place_picks_among_many_rows_of_one_name(monkeypatch):
-    monkeypatch.setattr(linking, "_MAX_ALL_PAIRS", 0)
+    monkeypatch.setattr(candidates, "_MAX_ALL_PAIRS", 0)
     degrees = np.random.default_rng(4).uniform(40, 50, (2, 2000))
     right = pd.DataFrame(
         {"name": ["Burger Hut", "Pizza Inn"] * 1000, "lat": degrees[0], "lon": degrees[1]}

@@ -1,7 +1,6 @@
-"""The search under the evidence distance: candidates from an `Index`, and learned field weights.
+"""The search under the evidence distance: learned field weights, and a penalty for hubs.
 
-1. Each record is a *bag* of terms: one TF-IDF vector of all its cells. A query's candidates are the
-   rows whose bags are nearest by cosine distance.
+1. Each query gets some candidates, from `candidates.py`.
 2. `learn_weights` weighs the fields, by the candidates that are clearly matches.
 3. The candidates are measured by the evidence distance.
 4. A *hub* is a row that is near many queries. If rows seldom have more than one match, a hub's
@@ -9,23 +8,12 @@
 """
 
 import numpy as np
-from scipy import sparse
 
 from nearkin._utils.arrays import Floats, Ids, Mask, Positions
-from nearkin._utils.progress import tracked
-from nearkin._utils.threads import blocks
 from nearkin.index import concatenated_ranges
-from nearkin.joining.distances import Points
+from nearkin.joining.candidates import Candidates
 from nearkin.joining.records import DECIMALS, Records, mean_distances
-from nearkin.joining.search import FEW_ROWS, Matches, RowIndex, Search, usable_rows
-
-# Every pair is measured up to this many pairs, and this many pairs times fields.
-_MAX_ALL_PAIRS, _MAX_ALL_CELLS = 1 << 19, 1 << 23
-# Otherwise the queries share about so many candidates for each field, within these bounds. The
-# benchmark suites `join` and `linkage` measure the time and the accuracy that follow.
-_CANDIDATES_PER_FIELD, _MIN_CANDIDATES, _MAX_CANDIDATES = 1 << 19, 3, 32
-_MAX_LARGE_CANDIDATES = 10  # Where the queries are too many for `_MAX_CANDIDATES`.
-_BLOCK_QUERIES = 1 << 15
+from nearkin.joining.search import FEW_ROWS, Matches, Search
 
 _MAX_LEARNED_QUERIES = 4000
 _N_ROUNDS = 2
@@ -115,32 +103,14 @@ class RecordSearch(Search):
         n_jobs: int | None,
     ) -> None:
         """Take the records of the data and then of any queries, and the tags of each table."""
-        n_records = records.bags.shape[0]
-        self.is_self_join = n_records == n_rows
-        self._records, self._first_query = records, 0 if self.is_self_join else n_rows
-        self.n_rows, self.n_queries = n_rows, n_records - self._first_query
-        row_tags = None if tags is None else tags[0]
-        self._tags = None if tags is None else tags[1]
-        bags, end = records.bags, records.bags.indptr[n_rows]
-        views = bags.data[:end], bags.indices[:end], bags.indptr[: n_rows + 1]  # Slicing copies.
-        rows = Points(sparse.csr_array(views, (n_rows, bags.shape[1])), records.is_empty[:n_rows])
-        self._index = RowIndex(rows, row_tags, "cosine", None, n_jobs)
-        is_empty = records.is_empty[self._first_query :]
-        self._usable = usable_rows(self.n_queries, is_empty, self._tags)
-
-        n_pairs = self.n_queries * n_rows
-        self.is_exact = n_pairs <= min(_MAX_ALL_PAIRS, _MAX_ALL_CELLS // records.n_fields)
-        n_shared = _CANDIDATES_PER_FIELD * records.n_fields // self.n_queries
-        most = _MAX_CANDIDATES if self.n_queries <= _BLOCK_QUERIES else _MAX_LARGE_CANDIDATES
-        self.n_few = min(max(n_shared, _MIN_CANDIDATES), most)
+        self._candidates = own = Candidates(records, n_rows, tags, n_jobs)
+        self._records, self._first_query = records, own.first_query
+        self.n_rows, self.n_queries, self.is_self_join = n_rows, own.n_queries, own.is_self_join
+        self.is_exact, self.n_few = own.are_all_rows, own.count
 
         self._weights = records.first_weights
         self._nearest_by_row, self._hub_penalty = np.ones(n_rows), 0.0
-        parts = [
-            self._candidates(self._usable[block], self.n_few)
-            for block in tracked("Searching", blocks(len(self._usable), _BLOCK_QUERIES))
-        ]
-        candidates = Matches.merged(parts)
+        candidates = own.of_every_query()
         if records.has_text and records.n_fields > 1:
             self._learn(candidates)
         found = self._measured(candidates)
@@ -148,22 +118,6 @@ class RecordSearch(Search):
             self._fit_hub_penalty(found)
         self._found = self._with_hub_penalty(found)
         self._starts = np.searchsorted(self._found.queries, np.arange(self.n_queries + 1))
-
-    def _candidates(self, queries: Positions, count: int, allow: Mask | None = None) -> Matches:
-        if not self.is_exact:
-            tags = None if self._tags is None else self._tags[queries]
-            bags = self._records.bags[self._first_query + queries]
-            n_asked = count + self.is_self_join
-            found = self._index.nearest(bags, tags, np.arange(len(queries)), n_asked, False, allow)
-            found = found._replace(queries=queries[found.queries])
-        else:
-            rows = self._index.usable
-            rows = rows if allow is None else rows[allow[rows]]
-            pairs = np.repeat(queries, len(rows)), np.tile(rows, len(queries))
-            found = Matches(*pairs, np.zeros(len(pairs[0])))
-            if self._tags is not None and self._index.tags is not None:
-                found = found.take(self._tags[found.queries] == self._index.tags[found.rows])
-        return found.take(found.rows != found.queries) if self.is_self_join else found
 
     def between(self, queries: Positions, rows: Positions) -> Floats:
         distances = self._records.distances(self._first_query + queries, rows, self._weights)
@@ -206,8 +160,6 @@ class RecordSearch(Search):
         if allow is None and (self.is_exact or k <= self.n_few):
             counts = np.minimum(self._starts[queries + 1] - self._starts[queries], k)
             return self._found.take(concatenated_ranges(self._starts[queries], counts))
-        candidates = self._candidates(
-            queries[np.isin(queries, self._usable)], k + self.n_few, allow
-        )
+        candidates = self._candidates.of(queries, k + self.n_few, allow)
         found = self._with_hub_penalty(self._measured(candidates))
         return found.take(found.ranks() <= k)

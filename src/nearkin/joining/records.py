@@ -42,6 +42,7 @@ _MIN_BLANK_SHARE = 0.02  # So a complete copy is still nearer than one with a bl
 _WHOLE_RECORD_WEIGHT = 0.1  # Of the terms that make an identical record the first candidate.
 
 _BLOCK_VALUES = 1 << 18
+_MIN_BLOCK_PAIRS = 4096  # Fewer are not worth a thread.
 
 
 def _rarities(values: NDArray[np.int32]) -> Floats:
@@ -210,8 +211,22 @@ class Records:
             for block in blocks(len(out), size):
                 out[block] = self._measure(ours[block], theirs[block], weights, *scratch)
 
-        run_each(measure, balanced_blocks(len(firsts), 4096, 8 * size, self._n_jobs), self._n_jobs)
+        parts = balanced_blocks(len(firsts), _MIN_BLOCK_PAIRS, 8 * size, self._n_jobs)
+        run_each(measure, parts, self._n_jobs)
         return distances
+
+    def cosines(self, firsts: Positions, seconds: Positions) -> Floats:
+        """Give the cosine similarity of the bags of some pairs."""
+        bags, cosines = self.bags, np.empty(len(firsts))
+
+        def multiply(part: slice) -> None:
+            dense = np.zeros(bags.shape[1], np.float32)
+            pairs = firsts[part], seconds[part]
+            dot_rows(bags.indptr, bags.indices, bags.data, *pairs, dense, cosines[part])
+
+        parts = balanced_blocks(len(firsts), _MIN_BLOCK_PAIRS, _BLOCK_VALUES, self._n_jobs)
+        run_each(multiply, parts, self._n_jobs)
+        return cosines
 
 
 def mean_distances(
