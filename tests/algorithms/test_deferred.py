@@ -38,6 +38,26 @@ def test_a_tree_waits_for_enough_queries(metric):
         oracle.assert_nearest((distances[:20], ids[:20]), matrix, 5)
 
 
+def levels(n_rows, n_columns):
+    """Rows among which a tree skips nothing."""
+    return np.random.default_rng(0).integers(5, size=(n_rows, n_columns)).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("metric", "n_rows", "expected"),
+    [("canberra", 3000, "kd_tree"), ("canberra", 60_000, "brute"), ("braycurtis", 3000, "brute")],
+)
+def test_a_tree_that_skips_nothing_needs_the_cache_and_a_tight_filter(metric, n_rows, expected):
+    assert nk.Index(levels(n_rows, 100), metric).algorithm == expected
+
+
+def test_a_few_queries_do_not_pay_for_the_coordinates_of_a_tree():
+    rows = levels(10_000, 20)
+    index = nk.Index(rows, "hamming")
+    index.search(rows[:20], 5)
+    assert (in_use(index).name, index.algorithm) == ("brute", "kd_tree")
+
+
 def test_codes_come_before_their_projection():
     rows = manifold(20_000, 256)
     index = nk.Index(rows)

@@ -49,7 +49,10 @@ _READING_QUERIES = 6  # A call that makes no panels still reads the rows, at thi
 _TRIAL_QUERIES = 32
 _MIN_GRAPH_NODES = 250  # About the fewest nodes that a query of a good graph scores.
 _MAX_TREE_COLUMNS = 8192  # Beyond this, even a trial tree takes too much memory.
-_MAX_UNTRIED_COLUMNS, _MAX_TESTED_SHARE = 128, 0.9  # See `_for_box_bounds`.
+# Measuring every row takes this many times as long as testing every leaf of a tree in cache.
+_UNFILTERED_SCAN_FACTOR = 1.6
+_MAX_UNTRIED_COLUMNS = 32  # On more, a loose filter may have a tree measure most rows too.
+_COORDINATE_CYCLES = 40  # For each value, to make `Space.split_coordinates`.
 _FIRST_TRIAL_ROWS = 500
 _TRIAL_GROWTH = 4
 # Byte codes win a close call, since a single query reads only a quarter of the bytes in them.
@@ -221,19 +224,24 @@ def _for_norm(rows: Rows, space: Space, params: BuildParams) -> Algorithm:
 def _for_box_bounds(rows: Rows, space: Space, params: BuildParams) -> Algorithm:
     """Start by measuring every row, and go on to a k-d tree.
 
-    On narrow rows, even a tree that rules nothing out is the faster, as its leaves are stored by
-    column. On wide rows, a trial must show that it skips some of its leaves.
+    While a tree is in cache, it is the faster even if it rules nothing out, as its leaves are
+    stored by column. A larger one is read from memory for each query, so a trial must show that it
+    skips enough of its leaves.
     """
-    cycles = len(rows) * costs.measure_cycles(params.metric, rows.shape[1])
+    metric, (n_rows, n_columns) = params.metric, rows.shape
+    leaf_cycles = costs.tree_test_cycles(metric, n_rows, n_columns)
+    cached_leaf_cycles = costs.tree_test_cycles(metric, LEAF_ROWS, n_columns)
+    cycles = _UNFILTERED_SCAN_FACTOR * cached_leaf_cycles * n_rows / LEAF_ROWS
     build = partial(BruteForce.build, rows, space, params)
     scan = Plan(UnfilteredScan.name, _SCAN, build, 0.0, lambda _: cycles)
-    trials, is_narrow = _TrialTrees(rows, space, params), rows.shape[1] <= _MAX_UNTRIED_COLUMNS
-    all_leaves = len(rows) / LEAF_ROWS * costs.tree_test_cycles(params.metric, *rows.shape)
+    trials = _TrialTrees(rows, space, params)
+    needs_trial = n_columns > _MAX_UNTRIED_COLUMNS or leaf_cycles * n_rows / LEAF_ROWS > cycles
 
     def choose(n_queries: float, k: int, current: Plan) -> Plan:
         tree = _tree_plan(rows, space, params)
-        is_earned = tree.cycles_per_query(n_queries, k) < current.cycles_per_query(n_queries, k)
-        tree_pays = is_earned and (is_narrow or trials.is_cheaper(_MAX_TESTED_SHARE * all_leaves))
+        tree = tree._replace(build_cycles=tree.build_cycles + _COORDINATE_CYCLES * rows.size)
+        affordable = current.cycles_per_query(n_queries, k) - tree.cycles_per_query(n_queries, k)
+        tree_pays = affordable > 0 and (not needs_trial or trials.is_cheaper(affordable))
         return tree if tree_pays else current
 
     return DeferredBuild(rows, params, scan, choose)

@@ -137,6 +137,10 @@ class Metric(_Parameters):
         """Return a pair's exact distance, given its filter sum in float64 and column order."""
         return self.finalize(total, rows, row, queries, query)
 
+    def has_loose_filter(self) -> bool:
+        """Tell whether a k-d tree's filter sum may pass many rows that are too far."""
+        return False
+
     def norm_bound(self, distance: float, n_columns: int) -> float:
         """Bound the p-norm of a pair that is reported at `distance`, up to a relative error."""
         return distance

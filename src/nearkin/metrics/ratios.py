@@ -107,6 +107,9 @@ class BrayCurtis(TwoSumMetric):
     def filter_sum(self, total: Lanes, left: Lanes, right: Lanes, column: int) -> Lanes:
         return total + absolute(left - right)
 
+    def has_loose_filter(self) -> bool:
+        return True
+
     def query_size(self, queries: Queries, query: int) -> float:
         size = 0.0
         for column in range(queries.shape[1]):

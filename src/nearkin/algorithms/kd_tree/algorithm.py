@@ -234,13 +234,14 @@ def _walk(
     ``pending[level]`` holds the keys of the current node's children at that level. `points` are the
     queries in the tree's coordinates, and `slack` is the error of one of those. A search for the k
     nearest has no other use for the collector's counts, so they get the nodes and leaves tested.
+    Under a loose filter, two rows that are measured in vain cost about as much as one test.
     """
     order = tree.order
     leaves = tree.leaves
     n_columns = tree.leaves.shape[1]
     top = tree.level_starts.shape[0] - 2
     for query in range(n_queries):
-        tests = 0
+        tests = n_in_vain = 0
         size = metric.query_size(queries, query)
         level = top + 1
         node = 0
@@ -275,6 +276,8 @@ def _walk(
                         row = order[node * LEAF_ROWS + slot]
                         total = totals_by_slot[slot]
                         distance = metric.from_filter_sum(total, rows, row, queries, query)
+                        if metric.has_loose_filter():
+                            n_in_vain += distance > collector.worst_distances[query]
                         collector.add(query, distance, row)
                     if passed:
                         distance = collector.worst_distances[query]
@@ -299,4 +302,4 @@ def _walk(
             else:
                 break
         if collector.k:
-            collector.counts[query] = tests
+            collector.counts[query] = tests + n_in_vain // 2
