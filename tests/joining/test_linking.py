@@ -221,7 +221,7 @@ def join_with_and_without_a_budget(monkeypatch, *tables, **options):
     monkeypatch.setattr(candidates, "_MAX_ALL_PAIRS", 0)
     monkeypatch.setattr(candidates, "_MAX_CANDIDATES", 3)
     full = nk.join(*tables, **options)
-    small = {"_MIN_BUDGET": 1, "_POSTINGS_PER_ROW": 0, "_MIN_SAMPLE_STEP": 2, "_RECALL": 0.98}
+    small = {"_MIN_BUDGET": 1, "_POSTINGS_PER_ROW": 0, "_MAX_SAMPLE_SHARE": 0.5, "_RECALL": 0.98}
     for name, value in small.items():
         monkeypatch.setattr(candidates, name, value)
     budgets, calibrate = [], candidates.Candidates._calibrated_budget
@@ -248,6 +248,31 @@ def test_rare_terms_find_the_matches_that_whole_bags_find(same, is_self_join, mo
         assert budget > 1  # The least one misses too many.
 
 
+def test_a_budget_suits_all_queries_if_clean_and_mistyped_ones_alternate(monkeypatch):
+    right = people(1500).drop(columns="born")
+    left = pd.concat([right[:1000:2], mistyped(right[1:1000:2])]).sort_index()
+    found, full, budget = join_with_and_without_a_budget(monkeypatch, left, right)
+    assert budget > 1  # The clean queries alone would pass with the least one.
+    assert (found["row"] == full["row"]).mean() > 0.98
+
+
+def test_exact_copies_do_not_hide_the_other_matches_from_a_budget(monkeypatch):
+    left = people(1000).drop(columns="born")
+    right = pd.concat([left, mistyped(left)], ignore_index=True)
+    found, full, budget = join_with_and_without_a_budget(monkeypatch, left, right, k=2)
+    assert budget is not None
+    assert f1(pairs(found), pairs(full)) > 0.98
+
+
+def test_a_budget_grows_with_k(monkeypatch):
+    right = people(1500).drop(columns="born")
+    left = mistyped(mistyped(right[:1000]), seed=2)
+    found, full, budget = join_with_and_without_a_budget(monkeypatch, left, right, k=30)
+    assert budget is not None
+    assert len(found) == len(full)
+    assert f1(pairs(found), pairs(full)) > 0.98
+
+
 def test_bags_stay_whole_if_only_all_their_terms_tell_rows_apart(monkeypatch):
     rng = np.random.default_rng(0)
     right = pd.DataFrame(rng.choice(["red", "blue"], (1500, 14))).add_prefix("part ")
@@ -257,9 +282,10 @@ def test_bags_stay_whole_if_only_all_their_terms_tell_rows_apart(monkeypatch):
     pd.testing.assert_frame_equal(found, full)
 
 
-def test_bags_stay_whole_if_too_few_queries_match_to_check_a_budget(monkeypatch):
+@pytest.mark.parametrize("n_matches", [0, 20])
+def test_bags_stay_whole_if_too_few_queries_match_to_check_a_budget(n_matches, monkeypatch):
     table = people(2000)
-    left = mistyped(table[980:])
+    left = mistyped(table[1000 - n_matches :])
     found, full, budget = join_with_and_without_a_budget(monkeypatch, left, table[:1000])
     assert budget is None
     pd.testing.assert_frame_equal(found, full)

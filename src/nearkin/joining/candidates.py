@@ -3,10 +3,10 @@
 In small tables, every row is a candidate. Otherwise the candidates are the rows whose *bags*, the
 TF-IDF vectors of all their cells, are nearest by cosine distance.
 
-That search reads the posting list of each of a query's terms, so its time grows with the product of
-the two tables' rows. In large tables, a query therefore keeps only its rarest terms, whose lists
-fit a *budget* of postings. This is a form of prefix filtering (Chaudhuri et al., 2006). The rows
-that those terms find are then ranked by their whole bags. The budget is calibrated on a sample.
+The time of that search grows with the product of the two tables' rows. In large tables, a query
+therefore keeps only its rarest terms, until their posting lists add up to a *budget*. This is a
+form of prefix filtering (Chaudhuri et al., 2006). The rows that those terms find are then ranked by
+their whole bags. The budget is calibrated on a random sample of the queries.
 """
 
 import numpy as np
@@ -25,19 +25,18 @@ _MAX_ALL_PAIRS, _MAX_ALL_CELLS = 1 << 19, 1 << 23
 # Otherwise the queries share about so many candidates for each field, within these bounds. The
 # benchmark suites `join` and `linkage` measure the time and the accuracy that follow.
 _CANDIDATES_PER_FIELD, _MIN_CANDIDATES, _MAX_CANDIDATES = 1 << 19, 3, 32
-_MAX_LARGE_CANDIDATES = 10  # Where the queries are too many for `_MAX_CANDIDATES`.
-_BLOCK_QUERIES = 1 << 15
+_MANY_QUERIES, _MAX_CANDIDATES_IF_MANY = 1 << 15, 10
+_BLOCK_TERMS = 1 << 22  # Queries with so many terms are searched at once, which bounds the memory.
 
-# A budget must find a row that is as near as the full search's, for this share of the queries that
-# have a row within this distance. The suite `large_linkage` bears on the constants from here on.
+# A budget must reach this recall of the rows that whole bags find within this distance. The suite
+# `large_linkage` bears on the constants from here on.
 _RECALL, _NEAR = 0.995, 0.5
 _MIN_BUDGET, _BUDGET_GROWTH = 1 << 13, 2**0.5
 _ROWS_PER_CANDIDATE = 4  # So many rows are ranked by their whole bags.
-# A budget pays if it is this share of the full search's postings, less so many for each ranked row.
-_MAX_BUDGET_SHARE, _POSTINGS_PER_ROW = 0.25, 400
-# The sample grows by this many queries at a time, until as many are near a row. It takes at most
-# one query in `_MIN_SAMPLE_STEP`.
-_SAMPLE_QUERIES, _MIN_SAMPLE_STEP = 2000, 12
+_POSTINGS_PER_ROW = 400  # Ranking one row takes as long as reading this many postings.
+_MAX_COST_SHARE = 0.25  # A budget must cost at most this share of the postings of whole bags.
+_SAMPLE_QUERIES = 2000  # The sample is complete when so many of its queries have a near row.
+_MAX_SAMPLE_SHARE = 1 / 12
 
 
 def rarest_terms(bags: SparseRows, counts: Positions, budgets: Floats) -> SparseRows:
@@ -50,6 +49,11 @@ def rarest_terms(bags: SparseRows, counts: Positions, budgets: Floats) -> Sparse
     is_kept[order] = spent[:-1] - spent[bags.indptr[owners]] < budgets[owners]
     starts = np.append(0, np.cumsum(is_kept))[bags.indptr]
     return sparse.csr_array((bags.data[is_kept], bags.indices[is_kept], starts), bags.shape)
+
+
+def _can_confirm_recall(n_queries: int) -> bool:
+    """Tell whether a sample is large enough to confirm the recall, if nothing in it is missed."""
+    return recall_lower_bound(np.ones(n_queries)) >= _RECALL
 
 
 class Candidates:
@@ -74,11 +78,11 @@ class Candidates:
         max_pairs = min(_MAX_ALL_PAIRS, _MAX_ALL_CELLS // records.n_fields)
         self.are_all_rows = n_queries * n_rows <= max_pairs
         n_shared = _CANDIDATES_PER_FIELD * records.n_fields // n_queries
-        most = _MAX_CANDIDATES if n_queries <= _BLOCK_QUERIES else _MAX_LARGE_CANDIDATES
+        most = _MAX_CANDIDATES if n_queries <= _MANY_QUERIES else _MAX_CANDIDATES_IF_MANY
         self.count = min(max(n_shared, _MIN_CANDIDATES), most)  # The usual number for a query.
 
         self._term_counts = np.bincount(views[1], minlength=bags.shape[1])
-        self._group_shares = np.ones(n_queries)  # Of the rows, which have each query's tag.
+        self._group_shares = np.ones(n_queries)  # The share of the rows that have a query's tag.
         if row_tags is not None and self._tags is not None:
             ordered = np.sort(row_tags)
             sizes = ordered.searchsorted(self._tags, "right") - ordered.searchsorted(self._tags)
@@ -87,7 +91,8 @@ class Candidates:
 
     def of_every_query(self) -> Matches:
         """Give the usual number of candidates for each query."""
-        parts = blocks(len(self._usable), _BLOCK_QUERIES)
+        bags = self._records.bags
+        parts = blocks(len(self._usable), 1 + _BLOCK_TERMS * bags.shape[0] // max(bags.nnz, 1))
         return Matches.merged(
             [
                 self._find(self._usable[part], self.count, None, self.budget)
@@ -97,7 +102,9 @@ class Candidates:
 
     def of(self, queries: Positions, count: int, allow: Mask | None) -> Matches:
         """Give `count` candidates for some ascending queries, among the rows that `allow` marks."""
-        budget = self.budget if allow is None else None  # The rare terms' rows may all be left out.
+        budget = None
+        if self.budget is not None and allow is None:  # `allow` may leave out the rare terms' rows.
+            budget = self.budget * count / self.count  # So a larger count also finds missed rows.
         return self._find(queries[np.isin(queries, self._usable)], count, allow, budget)
 
     def _find(
@@ -130,45 +137,54 @@ class Candidates:
         found = self._index.nearest(bags, tags, np.arange(len(queries)), n_asked, False, allow)
         if budget is not None:
             cosines = self._records.cosines(self.first_query + queries[found.queries], found.rows)
-            found = found.take(np.argsort(found.queries - cosines / 2, kind="stable"))
+            found = found.take(np.lexsort((-cosines, found.queries)))
             found = found.take(found.ranks() <= count)
         return found._replace(queries=queries[found.queries])
 
-    def _least_distances(self, queries: Positions, budget: float | None) -> Floats:
-        """Give the evidence distance of each query's nearest candidate."""
+    def _distances_by_rank(self, queries: Positions, budget: float | None) -> Floats:
+        """Give each query's evidence distances to its candidates, ascending and padded with inf."""
         records, found = self._records, self._find(queries, self.count, None, budget)
         pairs = self.first_query + found.queries, found.rows
-        least = np.full(len(queries), np.inf)
-        distances = records.distances(*pairs, records.first_weights)
-        np.minimum.at(least, np.searchsorted(queries, found.queries), distances)
-        return least
+        distances = np.full((len(queries), self.count + self.is_self_join), np.inf)
+        cells = np.searchsorted(queries, found.queries), found.ranks() - 1
+        distances[cells] = records.distances(*pairs, records.first_weights)
+        return np.sort(distances, axis=1)[:, : self.count]
 
-    def _near_sample(self) -> tuple[Positions, Floats]:
-        """Give some queries for which the full search finds a near row, and its distance."""
-        step = max(len(self._usable) // _SAMPLE_QUERIES, _MIN_SAMPLE_STEP)
-        least = np.full(self.n_queries, np.inf)
-        for first in tracked("Sampling", range(0, step - _MIN_SAMPLE_STEP + 1, _MIN_SAMPLE_STEP)):
-            queries = self._usable[first::step]
-            least[queries] = self._least_distances(queries, None)
-            if np.count_nonzero(least < _NEAR) >= _SAMPLE_QUERIES:
+    def _near_sample(self, drawn: Positions) -> tuple[Positions, Floats]:
+        """Give some drawn queries for which whole bags find a near row, and their distances."""
+        near, distances = np.empty(0, np.intp), np.empty((0, self.count))
+        for block in tracked("Sampling", blocks(len(drawn), _SAMPLE_QUERIES)):
+            queries = np.sort(drawn[block])
+            own = self._distances_by_rank(queries, None)
+            is_near = own[:, 0] < _NEAR
+            near = np.append(near, queries[is_near])
+            distances = np.vstack([distances, own[is_near]])
+            n_expected = len(near) * len(drawn) // block.stop
+            if len(near) >= _SAMPLE_QUERIES or not _can_confirm_recall(n_expected):
                 break
-        return np.flatnonzero(least < _NEAR), least[least < _NEAR]
+        order = np.argsort(near)
+        return near[order], distances[order]
 
     def _calibrated_budget(self) -> float | None:
         """Give the least budget that reaches the recall, or None if no budget is known to pay."""
-        if recall_lower_bound(np.ones(len(self._usable) // _MIN_SAMPLE_STEP)) < _RECALL:
-            return None  # No sample could confirm the recall.
-        sample = self._usable[:: 1 + len(self._usable) // _SAMPLE_QUERIES]
-        postings = self._records.bags[self.first_query + sample].sign() @ self._term_counts
-        max_budget = _MAX_BUDGET_SHARE * np.mean(postings * self._group_shares[sample])
+        n_drawn = int(_MAX_SAMPLE_SHARE * len(self._usable))
+        if not _can_confirm_recall(n_drawn):
+            return None
+        drawn = np.random.default_rng(0).permutation(self._usable)[:n_drawn]
+        first = drawn[:_SAMPLE_QUERIES]
+        postings = self._records.bags[self.first_query + first].sign() @ self._term_counts
+        max_budget = _MAX_COST_SHARE * np.mean(postings * self._group_shares[first])
         max_budget -= _POSTINGS_PER_ROW * _ROWS_PER_CANDIDATE * self.count
         if max_budget < _MIN_BUDGET:
             return None
-        queries, least = self._near_sample()
+        queries, expected = self._near_sample(drawn)
+        if not _can_confirm_recall(len(queries)):
+            return None
         budget = float(_MIN_BUDGET)
         while budget <= max_budget:
-            is_found = self._least_distances(queries, budget) <= least
-            if recall_lower_bound(is_found.astype(float)) >= _RECALL:
+            # Every near row counts, or a query's exact copy would hide the loss of other matches.
+            is_found = self._distances_by_rank(queries, budget) <= expected
+            if recall_lower_bound(is_found.mean(axis=1, where=expected < _NEAR)) >= _RECALL:
                 return budget
             budget *= _BUDGET_GROWTH
         return None
