@@ -51,7 +51,7 @@ _MIN_GRAPH_NODES = 250  # About the fewest nodes that a query of a good graph sc
 _MAX_TREE_COLUMNS = 8192  # Beyond this, even a trial tree takes too much memory.
 # Measuring every row takes this many times as long as testing every leaf of a tree in cache.
 _UNFILTERED_SCAN_FACTOR = 1.6
-_MAX_UNTRIED_COLUMNS = 32  # On more, a loose filter may have a tree measure most rows too.
+_MAX_UNTRIED_COLUMNS = 32  # On more, a tree may measure most rows; see `Metric.has_loose_filter`.
 _COORDINATE_CYCLES = 40  # For each value, to make `Space.split_coordinates`.
 _FIRST_TRIAL_ROWS = 500
 _TRIAL_GROWTH = 4
@@ -226,7 +226,7 @@ def _for_box_bounds(rows: Rows, space: Space, params: BuildParams) -> Algorithm:
 
     While a tree is in cache, it is the faster even if it rules nothing out, as its leaves are
     stored by column. A larger one is read from memory for each query, so a trial must show that it
-    skips enough of its leaves.
+    skips enough of its leaves. A tree of wide rows needs that trial at any size.
     """
     metric, (n_rows, n_columns) = params.metric, rows.shape
     leaf_cycles = costs.tree_test_cycles(metric, n_rows, n_columns)

@@ -61,7 +61,7 @@ _MIN_BLOCK, _MAX_BLOCK = 128, 4096
 _MIN_BLOCK_VALUES = 1 << 11
 # `find` takes longer to start a thread than a prepared call does, so it needs more queries for one.
 _FIND_BLOCKS = 14
-_DOUBLING_K = 8  # So many neighbours take as much work as the rest of a query's search.
+_DOUBLING_K = 8  # At this k, collecting the neighbours doubles the work of a query.
 _BLOCK_BYTES = 1 << 20
 _MAX_UNORDERED_ROWS = 8192  # On so few rows, sorting the queries by leaf costs more than it saves.
 _LEAF_LANES = min(LEAF_ROWS, NATIVE_BYTES)  # Up to eight registers of float64, so that none spills.
@@ -141,7 +141,7 @@ class KDTree(Algorithm):
         return self._tree
 
     def count_tests(self, queries: DenseRows, k: int) -> float:
-        """Count the nodes and leaves that the average query tests."""
+        """Give the average query's work, in tests of a node or leaf, as `_walk` counts it."""
         collector = SearchRequest(k).collector(len(queries))
         run_steps(self.steps(as_float64(queries), collector), len(queries))
         return float(collector.counts.mean())
@@ -234,14 +234,14 @@ def _walk(
     ``pending[level]`` holds the keys of the current node's children at that level. `points` are the
     queries in the tree's coordinates, and `slack` is the error of one of those. A search for the k
     nearest has no other use for the collector's counts, so they get the nodes and leaves tested.
-    Under a loose filter, two rows that are measured in vain cost about as much as one test.
+    A loose filter also passes rows that prove too far. Two such false positives count as one test.
     """
     order = tree.order
     leaves = tree.leaves
     n_columns = tree.leaves.shape[1]
     top = tree.level_starts.shape[0] - 2
     for query in range(n_queries):
-        tests = n_in_vain = 0
+        tests = n_false_positives = 0
         size = metric.query_size(queries, query)
         level = top + 1
         node = 0
@@ -277,7 +277,7 @@ def _walk(
                         total = totals_by_slot[slot]
                         distance = metric.from_filter_sum(total, rows, row, queries, query)
                         if metric.has_loose_filter():
-                            n_in_vain += distance > collector.worst_distances[query]
+                            n_false_positives += distance > collector.worst_distances[query]
                         collector.add(query, distance, row)
                     if passed:
                         distance = collector.worst_distances[query]
@@ -302,4 +302,4 @@ def _walk(
             else:
                 break
         if collector.k:
-            collector.counts[query] = tests + n_in_vain // 2
+            collector.counts[query] = tests + n_false_positives // 2
