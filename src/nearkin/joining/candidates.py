@@ -15,7 +15,7 @@ from scipy import sparse
 from nearkin._utils.arrays import Floats, Ids, Mask, Positions, SparseRows
 from nearkin._utils.progress import tracked
 from nearkin._utils.threads import blocks
-from nearkin.algorithms.recall.calibration import recall_lower_bound
+from nearkin.algorithms.recall.calibration import can_confirm_recall, recall_lower_bound
 from nearkin.joining.distances import Points
 from nearkin.joining.records import Records
 from nearkin.joining.search import Matches, RowIndex, usable_rows
@@ -49,11 +49,6 @@ def rarest_terms(bags: SparseRows, counts: Positions, budgets: Floats) -> Sparse
     is_kept[order] = spent[:-1] - spent[bags.indptr[owners]] < budgets[owners]
     starts = np.append(0, np.cumsum(is_kept))[bags.indptr]
     return sparse.csr_array((bags.data[is_kept], bags.indices[is_kept], starts), bags.shape)
-
-
-def _can_confirm_recall(n_queries: int) -> bool:
-    """Tell whether a sample is large enough to confirm the recall, if nothing in it is missed."""
-    return recall_lower_bound(np.ones(n_queries)) >= _RECALL
 
 
 class Candidates:
@@ -160,7 +155,7 @@ class Candidates:
             near = np.append(near, queries[is_near])
             distances = np.vstack([distances, own[is_near]])
             n_expected = len(near) * len(drawn) // block.stop
-            if len(near) >= _SAMPLE_QUERIES or not _can_confirm_recall(n_expected):
+            if len(near) >= _SAMPLE_QUERIES or not can_confirm_recall(n_expected, _RECALL):
                 break
         order = np.argsort(near)
         return near[order], distances[order]
@@ -168,7 +163,7 @@ class Candidates:
     def _calibrated_budget(self) -> float | None:
         """Give the least budget that reaches the recall, or None if no budget is known to pay."""
         n_drawn = int(_MAX_SAMPLE_SHARE * len(self._usable))
-        if not _can_confirm_recall(n_drawn):
+        if not can_confirm_recall(n_drawn, _RECALL):
             return None
         drawn = np.random.default_rng(0).permutation(self._usable)[:n_drawn]
         first = drawn[:_SAMPLE_QUERIES]
@@ -178,7 +173,7 @@ class Candidates:
         if max_budget < _MIN_BUDGET:
             return None
         queries, expected = self._near_sample(drawn)
-        if not _can_confirm_recall(len(queries)):
+        if not can_confirm_recall(len(queries), _RECALL):
             return None
         budget = float(_MIN_BUDGET)
         while budget <= max_budget:

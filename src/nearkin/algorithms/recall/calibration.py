@@ -45,6 +45,11 @@ def recall_lower_bound(by_query: Floats) -> float:
     return float(by_query.mean()) - _STANDARD_ERRORS * standard_error(by_query)
 
 
+def can_confirm_recall(n_queries: int, recall: float) -> bool:
+    """Tell whether a sample is large enough to confirm a recall, if nothing in it is missed."""
+    return recall_lower_bound(np.ones(n_queries)) >= recall
+
+
 class _Trial(NamedTuple):
     ef: int
     log_miss_ratio: float  # Of the misses at this ef to those allowed.

@@ -164,7 +164,7 @@ class Calibrator:
         """Give the held-out rows to use as queries, or None if too few to prove the recall."""
         held_out = self.approximate.held_out
         for count in calibration.calibration_query_count(k, len(held_out)), len(held_out):
-            if calibration.recall_lower_bound(np.ones(count)) >= self._recall:
+            if calibration.can_confirm_recall(count, self._recall):
                 return held_out[:count]
         return None
 
